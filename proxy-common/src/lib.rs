@@ -12,7 +12,7 @@ mod tables;
 mod trace;
 
 pub use address::Address;
-pub use live::{Affinity, AffinityKey, ConnectedUdp, Counter, Host, Peer, Route, Routes};
+pub use live::{Affinity, AffinityKey, ConnectedUdp, Counter, Host, Peer, Route, Routes, Seat};
 pub use packet::{Flow, FlowSlot, FragmentKey, FragmentRoute, HealthPort, Interface, Tuple};
 pub use sieve::{Mark, Tally};
 pub use tables::{Backend, Frontend, LAYOUT_VERSION, Policy, Protocol, Run, Set, State};

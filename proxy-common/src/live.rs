@@ -26,12 +26,29 @@ pub struct Affinity {
     pub used_ns: u64,
 }
 
-/// What a connected socket dialled, and where it really went. Kept in the socket's own storage.
+/// What a connected socket dialled, and where it really went. Kept in a [`Seat`], or else in the
+/// socket's own storage.
 #[derive(Clone, Copy, FromBytes, Immutable, IntoBytes)]
 #[repr(C)]
 pub struct Peer {
     pub frontend: Frontend,
     pub backend: Backend,
+}
+
+/// An element of `tcp_seats`. A TCP socket may take the one that its cookie names, if that is free.
+#[derive(Clone, Copy, FromBytes, Immutable, IntoBytes)]
+#[repr(C)]
+pub struct Seat {
+    /// The cookie of the last socket that had it. No other ever gets that cookie.
+    pub cookie: u64,
+    /// The sockets that have it or are trying for it. 0 when it is free.
+    pub takers: u32,
+    pub _pad: u32,
+    pub peer: Peer,
+}
+
+impl Seat {
+    pub const COUNT: usize = 16_384;
 }
 
 /// A connected UDP socket that was translated, kept under its cookie because storage cannot be listed.

@@ -10,8 +10,8 @@ use aya_ebpf::{
 };
 use proxy_common::{
     Address, Affinity, AffinityKey, Backend, ConnectedUdp, Counter, FlowSlot, FragmentKey,
-    FragmentRoute, Frontend, HealthPort, Host, Interface, Mark, Peer, Policy, Routes, Run, Set,
-    State, Tally, Tracer, Tuple,
+    FragmentRoute, Frontend, HealthPort, Host, Interface, Mark, Peer, Policy, Routes, Run, Seat,
+    Set, State, Tally, Tracer, Tuple,
 };
 use zerocopy::transmute;
 
@@ -51,6 +51,8 @@ pub static fragments: LruHashMap<FragmentKey, FragmentRoute, 8192> = LruHashMap:
 pub static host: Array<Host, 1> = Array::new();
 #[btf_map]
 pub static affinity: LruHashMap<AffinityKey, Affinity, 65536> = LruHashMap::new();
+#[btf_map]
+pub static tcp_seats: Array<Seat, { Seat::COUNT }> = Array::new();
 #[btf_map]
 pub static peers: SkStorage<Peer> = SkStorage::new();
 #[btf_map]

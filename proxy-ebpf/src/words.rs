@@ -1,5 +1,5 @@
-//! Copies that stay loads and stores. A plain copy from one map or packet into another becomes a
-//! call of `memmove`, which goes byte by byte.
+//! Access to memory by the word. A plain copy from one map or packet into another becomes a call
+//! of `memmove`, which goes byte by byte.
 
 use zerocopy::FromBytes;
 
@@ -28,4 +28,14 @@ pub fn copy<T: FromBytes>(from: &T) -> T {
     const { assert!(align_of::<T>() == align_of::<u64>()) };
     // SAFETY: the pointer comes from a reference.
     unsafe { read::<T, u64>(from) }
+}
+
+/// The one atomic operation that Linux 5.10 has.
+///
+/// # Safety
+/// `word` must point into a map's value.
+#[inline(always)]
+pub unsafe fn add(word: *mut u32, change: i64) {
+    // SAFETY: by the caller's promise.
+    unsafe { core::arch::asm!("lock *(u32 *)({} + 0) += {}", in(reg) word, in(reg) change) };
 }

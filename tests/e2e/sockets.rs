@@ -1,8 +1,8 @@
 //! What only a socket-level balancer can get wrong.
 
-use std::net::SocketAddr;
+use std::{collections::HashMap, net::SocketAddr};
 
-use anyhow::Result;
+use anyhow::{Result, bail};
 use lab::{
     Family::V4,
     Place::*,
@@ -10,8 +10,9 @@ use lab::{
     patiently,
     traffic::{self, PATIENCE, ask_udp},
 };
+use proxy_common::Seat;
 use serde_json::{Value, json};
-use socket2::{Domain, SockAddr, SockRef, Type};
+use socket2::{Domain, SockAddr, SockRef, Socket, Type};
 
 use crate::fixture::*;
 
@@ -73,6 +74,60 @@ fn other_sockets_cannot_evict_a_sockets_state() -> Result<()> {
     })
 }
 
+fn disconnect(socket: &Socket) -> Result<()> {
+    // SAFETY: zeroed storage is an address of family AF_UNSPEC, which disconnects.
+    let nowhere = unsafe { SockAddr::new(socket2::SockAddrStorage::zeroed(), 16) };
+    Ok(socket.connect(&nowhere)?)
+}
+
+/// A seat, and two TCP sockets whose cookies both name it.
+fn rivals(host: &lab::Host) -> Result<(u32, [Socket; 2])> {
+    let batch = || -> Result<HashMap<u32, Socket>> {
+        let seat = |it: Socket| Ok(((it.cookie()? % Seat::COUNT as u64) as u32, it));
+        host.sockets(Domain::IPV4, Type::STREAM, 250)?.into_iter().map(seat).collect()
+    };
+    let mut first = batch()?;
+    for _ in 0..2000 {
+        for (seat, rival) in batch()? {
+            if let Some(socket) = first.remove(&seat) {
+                return Ok((seat, [socket, rival]));
+            }
+        }
+    }
+    bail!("no two cookies name one seat")
+}
+
+#[test]
+fn two_sockets_that_want_one_seat_each_keep_their_own_peer() -> Result<()> {
+    in_lab(|lab| {
+        let dialled = [service(lab, "one", &[B1])?, service(lab, "two", &[B1])?];
+        let dialled = dialled.map(|it| it.frontend(V4));
+        let _agent = lab.start_agent(NodeA, &[])?;
+        let seats = lab::bpf::open(&lab[NodeA].path(&format!("{PIN_DIR}/live/tcp_seats_v1")))?;
+        let (seat, sockets) = rivals(&lab[A1])?;
+        let dial = |to: [SocketAddr; 2]| {
+            sockets.iter().zip(to).try_for_each(|(socket, to)| socket.connect(&to.into()))?;
+            let peers = sockets.each_ref().map(|it| it.peer_addr().ok()?.as_socket());
+            assert_eq!(peers, to.map(Some));
+            sockets.iter().try_for_each(disconnect)
+        };
+        dial(dialled)?;
+        dial([SocketAddr::new(B1.address(V4), traffic::PORT); 2])?;
+        dial([dialled[1], dialled[0]])?;
+
+        let [seated, rival] = sockets;
+        drop(rival);
+        assert_eq!(lab::bpf::element(&seats, seat)?, [seated.cookie()?, 1]);
+        drop(seated);
+        // A process that another test has forked may hold it for a moment.
+        patiently("a free seat", || {
+            let [_, takers] = lab::bpf::element(&seats, seat)?;
+            anyhow::ensure!(takers == 0, "it has {takers} takers");
+            Ok(())
+        })
+    })
+}
+
 #[test]
 fn a_disconnected_socket_hears_a_pod_under_its_own_address() -> Result<()> {
     in_lab(|lab| {
@@ -81,9 +136,7 @@ fn a_disconnected_socket_hears_a_pod_under_its_own_address() -> Result<()> {
         let socket = traffic::udp_socket(&lab[A1], to, PATIENCE)?;
         socket.connect(to)?;
         traffic::ask_connected(&socket, to)?;
-        // SAFETY: zeroed storage is an address of family AF_UNSPEC, which disconnects.
-        let nowhere = unsafe { SockAddr::new(socket2::SockAddrStorage::zeroed(), 16) };
-        SockRef::from(&socket).connect(&nowhere)?;
+        disconnect(&SockRef::from(&socket))?;
         assert_eq!(ask_udp(&socket, SocketAddr::new(B1.address(V4), traffic::PORT))?.place, B1);
         Ok(())
     })

@@ -36,7 +36,7 @@ pub const CORE: [&str; 6] = [
     "a_low_conntrack_limit",
 ];
 /// The other tests that depend most on the kernel. Emulation is too slow for all of them.
-const MORE: [&str; 13] = [
+const MORE: [&str; 14] = [
     "repairs::",
     "a_device_with_no_ethernet",
     "a_vlan_on_a_bond",
@@ -47,6 +47,7 @@ const MORE: [&str; 13] = [
     "the_next_datagram",
     "without_the_privilege",
     "an_unconnected_socket_remembers",
+    "two_sockets_that_want_one_seat",
     "traffic_and_live_state_outlast_the_agent",
     "cleanup_removes",
     "snapshots::trace",

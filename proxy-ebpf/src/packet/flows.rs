@@ -13,7 +13,7 @@ use aya_ebpf::{
 use proxy_common::{Flow, FlowSlot, Tally, Tuple};
 
 use super::progress;
-use crate::{choice::random_below, maps};
+use crate::{choice::random_below, maps, words};
 
 /// The size of `flows`. The agent sets it.
 #[unsafe(no_mangle)]
@@ -197,8 +197,8 @@ pub fn may_be_indexed(tuple: &Tuple) -> bool {
 #[inline(always)]
 fn tally(key: &Tuple, change: i64) {
     if let Some(keys) = maps::flow_tallies.get_ptr_mut(Tally::of(key).0) {
-        // SAFETY: the pointer is to the array's element. This is the one atomic that Linux 5.10 has.
-        unsafe { core::arch::asm!("lock *(u32 *)({} + 0) += {}", in(reg) keys, in(reg) change) };
+        // SAFETY: the pointer is to the array's element.
+        unsafe { words::add(keys, change) };
     }
 }
 

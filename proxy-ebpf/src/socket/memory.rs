@@ -1,16 +1,16 @@
 //! What a socket remembers about its translations.
 //!
-//! It lives in the socket's own storage, so it lasts as long as the socket and nothing else can
-//! evict it. The kernel holds the socket's lock around these hooks.
+//! It lives in the socket's own storage or seat, so it lasts as long as the socket and nothing else
+//! can evict it. The kernel holds the socket's lock around these hooks.
 
 use core::ptr::write_volatile;
 
 use aya_ebpf::{bindings::BPF_ANY, btf_maps::SkStorage};
 
-use proxy_common::{Backend, ConnectedUdp, Counter, Frontend, Peer, Route, Routes};
+use proxy_common::{Backend, ConnectedUdp, Counter, Frontend, Peer, Protocol, Route, Routes};
 
-use super::call::Call;
-use crate::maps;
+use super::{call::Call, seats};
+use crate::{maps, words};
 
 #[inline(always)]
 #[expect(clippy::mut_from_ref, reason = "the storage is the socket's, not the context's")]
@@ -37,22 +37,39 @@ pub fn last_dialled(call: &Call) -> Option<Frontend> {
     existing(&maps::peers, call).map(|peer| peer.frontend)
 }
 
+/// A seat comes first: storage may be left from an earlier connect.
+#[inline(always)]
+#[expect(clippy::mut_from_ref, reason = "the peer is the socket's, not the context's")]
+fn recorded<'a>(call: &'a Call) -> Option<&'a mut Peer> {
+    let is_tcp = call.protocol() == Some(Protocol::Tcp);
+    let seated = if is_tcp { seats::held(call.socket_cookie()) } else { None };
+    if seated.is_some() { seated } else { existing(&maps::peers, call) }
+}
+
+#[inline(always)]
+fn translated(peer: Option<&mut Peer>) -> Option<Peer> {
+    // No socket has a peer on port 0.
+    peer.filter(|peer| peer.backend.port != 0).map(|peer| words::copy(peer))
+}
+
 /// `None` unless its last connect was translated.
 #[inline(always)]
 pub fn peer(call: &Call) -> Option<Peer> {
-    // No socket has a peer on port 0.
-    existing(&maps::peers, call).filter(|peer| peer.backend.port != 0).copied()
+    translated(recorded(call))
 }
 
 /// The peer of a UDP socket. No hook sees it disconnect, so its state is asked each time.
 #[inline(always)]
 pub fn connected_peer(call: &Call) -> Option<Peer> {
-    if call.is_connected() { peer(call) } else { None }
+    if call.is_connected() { translated(existing(&maps::peers, call)) } else { None }
 }
 
 #[inline(always)]
 pub fn remember_peer(call: &Call, frontend: &Frontend, backend: &Backend) {
-    let Some(peer) = created(&maps::peers, call) else { return };
+    let seated = if frontend.is_udp() { None } else { seats::take(call.socket_cookie()) };
+    let Some(peer) = (if seated.is_some() { seated } else { created(&maps::peers, call) }) else {
+        return;
+    };
     *peer = Peer { frontend: *frontend, backend: *backend };
     if frontend.is_udp() {
         let record = ConnectedUdp { peer: *peer, process: call.process() };
@@ -66,9 +83,7 @@ pub fn remember_peer(call: &Call, frontend: &Frontend, backend: &Backend) {
 #[inline(always)]
 pub fn forget_peer(call: &Call, dialled: &Frontend) {
     let is_watched = dialled.is_udp() && call.is_being_moved();
-    if let Some(peer) =
-        if is_watched { created(&maps::peers, call) } else { existing(&maps::peers, call) }
-    {
+    if let Some(peer) = if is_watched { created(&maps::peers, call) } else { recorded(call) } {
         (peer.frontend, peer.backend.port) = (*dialled, 0);
         if dialled.is_udp() {
             let _ = maps::udp_sockets.remove(call.socket_cookie());

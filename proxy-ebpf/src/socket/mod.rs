@@ -3,6 +3,7 @@
 
 mod call;
 mod memory;
+mod seats;
 
 use aya_ebpf::{
     helpers::generated::bpf_get_socket_cookie,
@@ -51,8 +52,11 @@ hooks! {
 fn socklb_release(context: SockContext) -> i32 {
     // SAFETY: the kernel passed a valid context, which the helper takes.
     unsafe {
-        if core::ptr::read_volatile(&raw const (*context.sock).protocol) == Protocol::Udp as u32 {
+        let protocol = core::ptr::read_volatile(&raw const (*context.sock).protocol);
+        if protocol == Protocol::Udp as u32 {
             let _ = maps::udp_sockets.remove(bpf_get_socket_cookie(context.sock.cast()));
+        } else if protocol == Protocol::Tcp as u32 {
+            seats::leave(bpf_get_socket_cookie(context.sock.cast()));
         }
     }
     PROCEED

@@ -13,7 +13,7 @@ use aya_obj::generated::bpf_map_type::{
 };
 use proxy_common::{
     Affinity, AffinityKey, ConnectedUdp, Counter, FlowSlot, FragmentKey, FragmentRoute, Host, Peer,
-    Routes, Tracer, Tuple,
+    Routes, Seat, Tracer, Tuple,
 };
 use tracing::warn;
 
@@ -31,7 +31,7 @@ pub struct LiveMap {
 /// aya-log's ring buffer.
 pub const LOG: &str = "AYA_LOGS";
 
-pub const LIVE_MAPS: [LiveMap; 13] = [
+pub const LIVE_MAPS: [LiveMap; 14] = [
     LiveMap { name: "tracer", version: 1, fits: |it| it.holds::<u32, Tracer>(BPF_MAP_TYPE_ARRAY) },
     LiveMap { name: LOG, version: 1, fits: |it| it.holds::<(), ()>(BPF_MAP_TYPE_RINGBUF) },
     LiveMap {
@@ -62,6 +62,7 @@ pub const LIVE_MAPS: [LiveMap; 13] = [
         version: 1,
         fits: |it| it.holds::<AffinityKey, Affinity>(BPF_MAP_TYPE_LRU_HASH),
     },
+    LiveMap { name: "tcp_seats", version: 1, fits: |it| it.holds::<u32, Seat>(BPF_MAP_TYPE_ARRAY) },
     LiveMap {
         name: "peers",
         version: 1,
@@ -201,7 +202,7 @@ impl Live {
             .try_clone()
     }
 
-    /// What our hook recorded when `socket` connected.
+    /// What our hook recorded when a UDP `socket` connected.
     pub fn peer(&self, socket: &impl AsRawFd) -> Option<Peer> {
         self.peers.get(&socket.as_raw_fd()).ok()?.pop()
     }

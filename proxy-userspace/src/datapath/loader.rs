@@ -32,7 +32,7 @@ use super::{
 pub static PROGRAMS: &[u8] = aya::include_bytes_aligned!(env!("SOCKLB_PROGRAMS"));
 
 /// Maps that are large even when empty.
-pub const LARGE_MAPS: [&str; 3] = ["affinity", "fragments", "udp_sockets"];
+pub const LARGE_MAPS: [&str; 4] = ["affinity", "fragments", "tcp_seats", "udp_sockets"];
 
 /// What Linux 5.10 knows: functions, global functions and data sections.
 const OLDEST_BTF: BtfFeatures =
