@@ -7,6 +7,7 @@ use std::{
     sync::mpsc::Sender,
 };
 
+use futures_util::{FutureExt as _, StreamExt as _, stream::FuturesUnordered};
 use kube::Client;
 use tokio::sync::oneshot;
 use tracing::warn;
@@ -77,13 +78,18 @@ pub async fn run(
     let reporting = async {
         if started.await.is_ok() { reporter.run(board, &node).await } else { pending().await }
     };
-    tokio::select! {
-        never = watch(shared, &client, FirstList::Current, on_node) => never,
-        never = watch(shared, &client, first_list, |update| send(Change::Services(update))) => never,
-        never = watch(shared, &client, first_list, |update| send(Change::Slices(update))) => never,
-        never = reporting => never,
-        never = events => never,
-    }
+    let services = |update| send(Change::Services(update));
+    let slices = |update| send(Change::Slices(update));
+    // Unlike `select!`, this polls only the one that was woken.
+    let mut all = FuturesUnordered::from_iter([
+        watch(shared, &client, FirstList::Current, on_node).boxed_local(),
+        watch(shared, &client, first_list, services).boxed_local(),
+        watch(shared, &client, first_list, slices).boxed_local(),
+        reporting.boxed_local(),
+        events.boxed_local(),
+    ]);
+    let None = all.next().await;
+    pending().await
 }
 
 async fn watch<T: Watched>(

@@ -122,7 +122,9 @@ impl<'a> Follower<'a> {
             let first = written
                 .recv_timeout(if follower.missed.is_some() { SECOND_LOOK / 2 } else { IDLE })
                 .ok();
-            thread::sleep(GATHER);
+            if first.is_some() {
+                thread::sleep(GATHER);
+            }
             first
                 .into_iter()
                 .chain(written.try_iter())

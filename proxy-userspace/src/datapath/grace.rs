@@ -66,9 +66,14 @@ impl Grace {
     }
 
     pub fn ticket(&self) -> Ticket {
-        let ticket = Ticket(self.shared.issued.fetch_add(1, Ordering::SeqCst) + 1);
-        self.waiter.unpark();
-        ticket
+        Ticket(self.shared.issued.fetch_add(1, Ordering::SeqCst) + 1)
+    }
+
+    /// Begins the wait for the open tickets. It wakes a thread, so it is for after a write.
+    pub fn hasten(&self) {
+        if !self.has_passed(Ticket(self.shared.issued.load(Ordering::SeqCst))) {
+            self.waiter.unpark();
+        }
     }
 
     pub fn has_passed(&self, ticket: Ticket) -> bool {

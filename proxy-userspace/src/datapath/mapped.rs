@@ -62,12 +62,11 @@ impl<T: FromBytes + IntoBytes + Immutable + Copy> MappedArray<T> {
 
     /// Whether the elements from `index` on are exactly `values`.
     pub fn holds(&self, index: u32, values: &[T]) -> bool {
-        self.words(index, values.len()).is_some_and(|words| {
-            words
-                .iter()
-                .zip(as_words(values))
-                .all(|(word, value)| word.load(Ordering::Relaxed) == value)
-        })
+        // With no branch, the reads of one stretch overlap.
+        let differ =
+            |all, (word, value): (&AtomicU64, u64)| all | word.load(Ordering::Relaxed) ^ value;
+        self.words(index, values.len())
+            .is_some_and(|words| words.iter().zip(as_words(values)).fold(0, differ) == 0)
     }
 
     /// Stores word by word, each after everything written before it.

@@ -22,6 +22,7 @@ mod mapped;
 mod marks;
 mod mover;
 mod pins;
+mod slots;
 mod sys;
 mod tables;
 mod tracer;
@@ -194,7 +195,8 @@ impl Datapath {
         fresh.tables.host.health_ports.write(plan.health_ports())?;
         fresh.tables.add_canary().context("cannot add the canary's frontend")?;
         fresh.tables.commit(generation);
-        Audit::whole(&mut writer, &fresh.tables).context("the new tables fail their audit")?;
+        Audit::whole(&mut writer.slots, &fresh.tables)
+            .context("the new tables fail their audit")?;
 
         let number = fresh.number;
         let moved = self.move_hooks(&mut fresh);
@@ -249,6 +251,7 @@ impl Datapath {
         if backlog.frontends() < before {
             instance.tables.commit(instance.tables.generation() + 1);
         }
+        self.grace.hasten();
         if backlog.has_host() {
             instance.tables.host.follow(&self.layout)?;
             // Load balancers must not hear of a backend before it is in the tables.
@@ -265,7 +268,7 @@ impl Datapath {
         let Some(Instance { tables, .. }) = &mut self.instance else { return Ok(()) };
         match &mut self.own {
             Some(own) => {
-                own.audit.step(&mut own.writer, tables).inspect_err(|_| tables.mark_damaged())
+                own.audit.step(&mut own.writer.slots, tables).inspect_err(|_| tables.mark_damaged())
             }
             None if tables.state().damaged != 0 => {
                 bail!("an earlier agent found these tables damaged")

@@ -14,7 +14,12 @@ use std::{
 use foldhash::{HashMap, HashSet};
 use proxy_common::{Backend, Frontend, Run, Set};
 
-use super::{arena::Arena, backlog::Backlog, grace::Ticket};
+use super::{
+    arena::Arena,
+    backlog::Backlog,
+    grace::Ticket,
+    slots::{Slot, Slots},
+};
 use crate::plan::{Backends, Plan, Target};
 
 /// The canary has the first set and the first two backends.
@@ -71,15 +76,6 @@ pub enum WriteError {
     Grace(io::Error),
 }
 
-/// A frontend as it was written.
-pub struct Slot {
-    pub index: u32,
-    pub set: Set,
-    pub target: Target,
-    /// Whether the audit's current pass has accounted for it.
-    pub seen: bool,
-}
-
 /// Equal sets share one run.
 struct SharedRun {
     run: Run,
@@ -94,7 +90,7 @@ struct Retired {
 }
 
 pub struct Writer {
-    pub slots: HashMap<Frontend, Slot>,
+    pub slots: Slots,
     runs: HashMap<Backends, SharedRun>,
     free_indexes: Arena,
     free_runs: Arena,
@@ -108,7 +104,7 @@ pub struct Writer {
 impl Writer {
     pub fn new(capacity: Capacity) -> Self {
         Self {
-            slots: HashMap::default(),
+            slots: Slots::default(),
             runs: HashMap::default(),
             free_indexes: Arena::new(RESERVED.frontends..capacity.frontends),
             free_runs: Arena::new(RESERVED.backends..capacity.backends),
@@ -127,6 +123,7 @@ impl Writer {
     /// Writes a whole plan into empty tables.
     pub fn fill(&mut self, store: &mut impl Store, plan: &Plan) -> Result<(), WriteError> {
         self.slots.reserve(plan.targets().len());
+        self.runs.reserve(plan.targets().len());
         plan.targets().try_for_each(|(frontend, target)| self.put(store, frontend, target))
     }
 
@@ -170,16 +167,18 @@ impl Writer {
         }
         let set = target.stored_at(runs);
 
-        if let Some(slot) = self.slots.get_mut(frontend) {
-            store.store_set(slot.index, set);
-            slot.set = set;
-            let old = mem::replace(&mut slot.target, target.clone());
-            self.release_target(&old);
-            return Ok(());
-        }
-        let index =
-            self.insert(store, frontend, set).inspect_err(|_| self.release_target(target))?;
-        self.slots.insert(*frontend, Slot { index, set, target: target.clone(), seen: true });
+        let index = match self.slots.index_of(frontend) {
+            Some(index) => {
+                store.store_set(index, set);
+                index
+            }
+            None => self
+                .insert(store, frontend, set)
+                .inspect_err(|_| wanted.iter().for_each(|it| self.release(it)))?,
+        };
+        let slot = Slot { frontend: *frontend, seen: true, set, runs: wanted.map(Backends::clone) };
+        let old = self.slots.put(index, slot);
+        old.iter().flat_map(|it| &it.runs).for_each(|it| self.release(it));
         Ok(())
     }
 
@@ -202,11 +201,11 @@ impl Writer {
     }
 
     fn delete(&mut self, store: &mut impl Store, frontend: &Frontend) -> Result<(), WriteError> {
-        if let Entry::Occupied(slot) = self.slots.entry(*frontend) {
+        if let Some(index) = self.slots.index_of(frontend) {
             store.remove(frontend).map_err(|error| WriteError::Map("frontends", error))?;
-            let slot = slot.remove();
-            self.retiring.indexes.push(slot.index);
-            self.release_target(&slot.target);
+            self.retiring.indexes.push(index);
+            let old = self.slots.remove(frontend);
+            old.iter().flat_map(|it| &it.runs).for_each(|it| self.release(it));
         }
         Ok(())
     }
@@ -234,11 +233,10 @@ impl Writer {
         Ok(run)
     }
 
-    fn release_target(&mut self, target: &Target) {
-        target.runs().into_iter().for_each(|backends| self.release(backends));
-    }
-
     fn release(&mut self, backends: &Backends) {
+        if backends.is_empty() {
+            return;
+        }
         if let Entry::Occupied(mut shared) = self.runs.entry(backends.clone()) {
             shared.get_mut().users -= 1;
             if shared.get().users == 0 {
