@@ -109,10 +109,9 @@ fn build(
     tcp.set_keepalive_interval(Some(PROBE_AFTER / 2));
     tcp.set_keepalive_retries(Some(3));
 
+    let credentials = config.rustls_client_config()?;
     let tls = || {
-        let tls = HttpsConnectorBuilder::new()
-            .with_tls_config(config.rustls_client_config()?)
-            .https_or_http();
+        let tls = HttpsConnectorBuilder::new().with_tls_config(credentials.clone()).https_or_http();
         anyhow::Ok(match &config.tls_server_name {
             Some(name) => tls
                 .with_server_name_resolver(FixedServerNameResolver::new(name.clone().try_into()?)),

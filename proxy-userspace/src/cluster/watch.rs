@@ -130,13 +130,6 @@ impl<T: Watched, R: FnMut(Report<T>)> Watch<T, R> {
             let expired = matches!(&error, Error::Refused(status) if status.code == 410);
             let stalled = matches!(error, Error::Silent(SILENCE_DEADLINE));
             self.stalled |= stalled;
-            // A list that takes too long as a whole may still come in pages.
-            if matches!(
-                error,
-                Error::Silent(PAGE_DEADLINE) | Error::Refused(Refusal { code: 504, .. })
-            ) {
-                self.next_list = FirstList::Current;
-            }
             if expired || stalled || self.refusals >= REFUSALS_BEFORE_RELIST {
                 (self.version, self.refusals) = (None, 0);
             }
@@ -173,15 +166,21 @@ impl<T: Watched, R: FnMut(Report<T>)> Watch<T, R> {
             if cached {
                 request.extensions_mut().insert(Bulk);
             }
-            let (encoding, body) =
-                within(PAGE_DEADLINE, Self::open(&self.client, request)).await??;
-            // If this one breaks off, the next comes in pages.
-            self.next_list = FirstList::Current;
-            if cached && encoding == Encoding::Json {
-                // It would have to be held whole.
-                return Ok(());
+            let page = async {
+                let (encoding, body) = Self::open(&self.client, request).await?;
+                // If this one breaks off, the next comes in pages. JSON would have to be held whole.
+                self.next_list = FirstList::Current;
+                if cached && encoding == Encoding::Json {
+                    return Ok(None);
+                }
+                self.page(encoding, body, &mut objects).await.map(Some)
+            };
+            let page = within(PAGE_DEADLINE, page).await.flatten();
+            if let Err(Error::Silent(_) | Error::Refused(Refusal { code: 504, .. })) = page {
+                // So does one that took too long as a whole.
+                self.next_list = FirstList::Current;
             }
-            let page = within(PAGE_DEADLINE, self.page(encoding, body, &mut objects)).await??;
+            let Some(page) = page? else { return Ok(()) };
             match page.r#continue.filter(|token| !token.is_empty()) {
                 Some(token) => params.continue_token = Some(token),
                 None => break page.resource_version,
@@ -316,8 +315,8 @@ impl<T: Watched, R: FnMut(Report<T>)> Watch<T, R> {
             self.version = Some(identity.version);
         }
         if let Some(decoded) = decoded {
+            (self.report)(Report::Update(Update::One(identity.name.clone(), decoded.clone())));
             self.note(&identity.name, &decoded);
-            (self.report)(Report::Update(Update::One(identity.name, decoded)));
         }
         Ok(())
     }

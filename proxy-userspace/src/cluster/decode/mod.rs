@@ -24,7 +24,7 @@ use self::protobuf::{Entry, Field, Wire, message};
 use super::facts::{Decoded, Kind, Name, Port};
 
 /// A kind of object that can be listed and watched.
-pub trait Watched: Sized + Eq {
+pub trait Watched: Clone + Sized + Eq {
     const KIND: Kind;
     /// The one to ask for. Every kind can be read from JSON too.
     const ENCODING: Encoding;
