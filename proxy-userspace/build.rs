@@ -2,8 +2,15 @@
 
 use std::{
     env,
+    error::Error,
+    fs,
     path::{Path, PathBuf},
     process::Command,
+};
+
+use object::{
+    build::elf::{Builder, SectionData},
+    elf::SHT_STRTAB,
 };
 
 #[path = "../proxy-ebpf/recipe.rs"]
@@ -29,8 +36,28 @@ fn main() -> Result<(), String> {
         "cargo::rustc-env=SOCKLB_COMMIT={}",
         commit(&workspace).as_deref().unwrap_or("unknown")
     );
-    println!("cargo::rustc-env=SOCKLB_PROGRAMS={}", recipe::object(target).display());
+    let embedded = out_dir.join("programs.o");
+    copy_without_dwarf(&recipe::object(target), &embedded)
+        .map_err(|error| format!("cannot write {}: {error}", embedded.display()))?;
+    println!("cargo::rustc-env=SOCKLB_PROGRAMS={}", embedded.display());
     Ok(())
+}
+
+/// DWARF is most of the object, and has served once the BTF is made.
+fn copy_without_dwarf(from: &Path, to: &Path) -> Result<(), Box<dyn Error>> {
+    let (whole, mut stripped) = (fs::read(from)?, Vec::new());
+    let mut elf = Builder::read(&whole[..])?;
+    for section in &mut elf.sections {
+        let name = section.name.strip_prefix(b".rel").unwrap_or(&section.name);
+        section.delete = name.starts_with(b".debug_");
+    }
+    // LLVM keeps the sections' names among the symbols', which the builder cannot.
+    let names = elf.sections.add();
+    (names.name, names.sh_type, names.data) =
+        (".shstrtab".into(), SHT_STRTAB, SectionData::SectionString);
+    elf.delete_orphans();
+    elf.write(&mut stripped)?;
+    Ok(fs::write(to, stripped)?)
 }
 
 /// Which prerequisite is not there, for whoever builds without `cargo xtask`.
