@@ -1,7 +1,12 @@
 //! The figures as SVG.
 
+use std::ops::Range;
+
 use anyhow::Result;
-use plotters::{coord::Shift, prelude::*};
+use plotters::{
+    coord::{Shift, combinators::WithKeyPoints},
+    prelude::*,
+};
 
 use crate::{
     figures::{Figure, Figures, Measure, Section},
@@ -59,6 +64,14 @@ fn tick(value: &f64) -> String {
     if text.contains('.') { text.trim_end_matches('0').trim_end_matches('.').into() } else { text }
 }
 
+/// A short axis needs ticks between the powers of ten.
+fn log_axis(range: Range<f64>) -> WithKeyPoints<LogCoord<f64>> {
+    let steps: &[f64] = if range.end / range.start < 200.0 { &[1.0, 2.0, 5.0] } else { &[1.0] };
+    let ticks = (-3..6).flat_map(|power| steps.iter().map(move |step| step * 10f64.powi(power)));
+    let ticks = ticks.filter(|it| range.contains(it)).collect();
+    range.log_scale().with_key_points(ticks)
+}
+
 /// On logarithmic axes. A cross marks a time limit that was exceeded.
 fn by_size(area: &Area, figures: &Figures, measure: &Measure) -> Result<()> {
     let shown = || figures.0.iter().filter(|it| it.measure == *measure && it.fleet.services > 1);
@@ -67,7 +80,7 @@ fn by_size(area: &Area, figures: &Figures, measure: &Measure) -> Result<()> {
     };
     let range = |pick: fn((f64, f64)) -> f64| {
         let values = || shown().filter_map(point).map(pick);
-        (values().fold(f64::MAX, f64::min) / 1.5..values().fold(0.0, f64::max) * 1.5).log_scale()
+        log_axis(values().fold(f64::MAX, f64::min) / 1.5..values().fold(0.0, f64::max) * 1.5)
     };
     let mut chart = ChartBuilder::on(area)
         .caption(format!("{}, {}", measure.name, measure.unit), (FONT, 18))

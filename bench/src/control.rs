@@ -150,18 +150,7 @@ fn running(
 
 /// A restarted API server has no history, so every watcher must list again.
 fn relist(lab: &Lab, stage: &Stage) -> Result<()> {
-    let received = || {
-        ["service", "endpoint"].map(|kind| {
-            let name = format!("kubeproxy_sync_proxy_rules_{kind}_changes_total");
-            stage
-                .host(NodeA)
-                .series(&name)
-                .ok()
-                .and_then(|it| Some(it.first()?.1))
-                .unwrap_or(f64::NAN)
-        })
-    };
-    let before = received();
+    let before = stage.changes_received()?;
     // A watcher that has seen the very last write could resume.
     lab.api.patch(
         &objects::node_path(NodeB),
@@ -170,7 +159,7 @@ fn relist(lab: &Lab, stage: &Stage) -> Result<()> {
     lab.stop_api_server()?;
     lab.start_api_server()?;
     lab::eventually("a relist", Duration::from_secs(180), || {
-        let now = received();
+        let now = stage.changes_received()?;
         ensure!((0..2).all(|kind| now[kind] - before[kind] >= stage.fleet.services.into()));
         stage.host(NodeA).probe("/readyz")?.expect(200)
     })

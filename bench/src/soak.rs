@@ -37,11 +37,7 @@ pub fn run(scale: &Scale, figures: &mut Figures) -> Result<()> {
             rounds += 1;
         }
         stage.host(NodeA).probe("/readyz")?.expect(200)?;
-        let mut changes = 0.0;
-        for kind in ["service", "endpoint"] {
-            let name = format!("kubeproxy_sync_proxy_rules_{kind}_changes_total");
-            changes += stage.host(NodeA).series(&name)?.first().context("no such metric")?.1;
-        }
+        let changes = stage.changes_received()?.iter().sum();
         let (held, resident) = (kernel::held(&agent)?, kernel::memory(&agent, "VmRSS")?);
         for (measure, value) in [
             (Measure::SOAK_SECONDS, began.elapsed().as_secs_f64()),

@@ -84,6 +84,15 @@ impl Stage {
         &self.listener
     }
 
+    /// Of Services and of slices, since the proxy started.
+    pub fn changes_received(&self) -> Result<[f64; 2]> {
+        let total = |kind| {
+            let name = format!("kubeproxy_sync_proxy_rules_{kind}_changes_total");
+            anyhow::Ok(self.host(NodeA).series(&name)?.first().context("no such metric")?.1)
+        };
+        Ok([total("service")?, total("endpoint")?])
+    }
+
     pub fn host(&self, place: Place) -> &Host {
         &self.lab[place]
     }
