@@ -137,6 +137,21 @@ fn at_10_000_services_the_first_sync_stays_green_and_damage_is_repaired_within_t
 }
 
 #[test]
+fn a_deleted_frontend_is_noticed_while_its_service_keeps_changing() -> Result<()> {
+    in_lab(|lab| {
+        let web = service(lab, "web", &[B1])?;
+        let agent = lab.start_agent(NodeA, &[])?;
+        let change = || [B2, B1].into_iter().try_for_each(|pod| web.set_backends(&[pod]));
+        under_traffic("the repair", change, || {
+            expect_repair(lab, &agent, "tables", with_rebuilds(5), "was deleted", || {
+                Damage::Deleted.inflict(lab, web.frontend(V4))
+            })
+        })?;
+        await_backends(lab, &web, &[B1])
+    })
+}
+
+#[test]
 fn a_frozen_map_is_rebuilt_while_services_keep_changing() -> Result<()> {
     in_lab(|lab| {
         let agent = lab.start_agent(NodeA, &[])?;

@@ -46,7 +46,9 @@ impl Slots {
         if self.by_index.len() <= at {
             self.by_index.resize_with(at + 1, || None);
         }
-        let old = self.by_index[at].replace(slot);
+        // A change leaves the hash alone, and so says nothing of whether the frontend is in it.
+        let seen = self.by_index[at].as_ref().map_or(slot.seen, |old| old.seen);
+        let old = self.by_index[at].replace(Slot { seen, ..slot });
         if old.is_none() {
             self.indexes.insert(frontend, index);
         }
