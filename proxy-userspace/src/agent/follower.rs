@@ -8,7 +8,7 @@ use std::{
     collections::{HashMap, HashSet},
     convert::Infallible,
     net::{IpAddr, SocketAddr},
-    sync::mpsc::Receiver,
+    sync::mpsc::{Receiver, RecvTimeoutError},
     thread,
     time::{Duration, Instant},
 };
@@ -119,11 +119,13 @@ impl<'a> Follower<'a> {
             .for_each(|outcome| follower.count(outcome, 0));
         loop {
             pulse.beat();
-            let first = written
-                .recv_timeout(if follower.missed.is_some() { SECOND_LOOK / 2 } else { IDLE })
-                .ok();
-            if first.is_some() {
-                thread::sleep(GATHER);
+            let patience = if follower.missed.is_some() { SECOND_LOOK / 2 } else { IDLE };
+            let first = written.recv_timeout(patience);
+            match first {
+                Ok(_) => thread::sleep(GATHER),
+                // The engine has died, which the watchdog reports.
+                Err(RecvTimeoutError::Disconnected) => thread::sleep(IDLE),
+                Err(RecvTimeoutError::Timeout) => {}
             }
             first
                 .into_iter()
