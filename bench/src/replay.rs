@@ -25,6 +25,8 @@ use crate::{
 
 /// Long enough for the agent to go back to sleep, as it would between real events.
 const PAUSE: Duration = Duration::from_millis(2);
+/// Far longer than a batch takes to write.
+const LAST_BATCH: Duration = Duration::from_millis(300);
 
 /// A slice's event in two versions, which differ in one endpoint's address.
 struct Flip {
@@ -109,7 +111,7 @@ pub fn measure(lab: &Lab, scale: &Scale, fleet: Fleet, figures: &mut Figures) ->
                 );
             }
             for _ in (0..scale.starts).filter(|_| fleet.services >= scale.main_fleet.services) {
-                let rate = flood(&mut watch, &mut flips, &mut probe, &stage, scale)?;
+                let rate = flood(&mut watch, &mut flips, &mut probe, &stage, &state, scale)?;
                 figures.add(Measure::CHURN, fleet, Contender::Socklb, rate);
             }
             anyhow::Ok(())
@@ -149,17 +151,22 @@ fn flood(
     flips: &mut [Flip],
     probe: &mut Flip,
     stage: &Stage,
+    state: &State,
     scale: &Scale,
 ) -> Result<f64> {
     let mut events = Vec::new();
     flips.iter_mut().chain([&mut *probe]).for_each(|it| events.extend_from_slice(it.next()));
     let original = IpAddr::from(fleet::probe_backend(0));
-    let began = Instant::now();
+    let (began, sent) = (Instant::now(), kernel::now()?);
     watch.write_all(&events)?;
-    let done =
-        stage.probe()?.wait(began, scale.time_limit, |it| (it != original) == probe.is_moved)?;
-    Ok((flips.len() + 1) as f64
-        / (done.context("the last change never arrived")? - began).as_secs_f64())
+    stage
+        .probe()?
+        .wait(began, scale.time_limit, |it| (it != original) == probe.is_moved)?
+        .context("the last change never arrived")?;
+    // A batch is written in no order, so the probe may answer before its batch is whole.
+    thread::sleep(LAST_BATCH);
+    let took = state.committed()?.checked_sub(sent).context("there was no commit")?;
+    Ok((flips.len() + 1) as f64 / took.as_secs_f64())
 }
 
 /// Answers one request. The watch of slices is handed to `watches`, and the others stay silent.
