@@ -181,6 +181,7 @@ fn survives(
     ensure!(udp_backend()? == B1);
 
     replace("a deleted pod", "delete pod -l app.kubernetes.io/name=socklb --wait=false", is_ready)?;
+    replace("a rolling update", "rollout restart daemonset socklb", is_ready)?;
     let broken = json!({"spec": {"template": {"spec": {
         "volumes": [{"name": "broken", "hostPath": {"path": "/broken"}}],
         "containers": [{"name": "socklb", "volumeMounts": [{"name": "broken", "mountPath": "/usr/bin/socklb"}]}],
@@ -200,8 +201,8 @@ fn survives(
             Ok(())
         })
     })?;
-    replace("a rolling update", "rollout undo daemonset socklb", is_ready)?;
-    done("a deleted pod, a broken build and a rolling update drop no connection");
+    replace("a rollback", "rollout undo daemonset socklb", is_ready)?;
+    done("a deleted pod, a rolling update, a broken build and its rollback drop no connection");
 
     under_traffic("a stopped agent", round, || {
         guest.sh("kill -STOP $(pidof socklb)")?;

@@ -1,5 +1,6 @@
 {{- if .Values.doctorNode }}
-# A preflight with the agent's own account, mounts and settings. It is safe beside kube-proxy.
+# A preflight with the agent's own account, mounts and config, but not its extraArgs.
+# It is safe beside kube-proxy.
 apiVersion: v1
 kind: Pod
 metadata:
