@@ -39,7 +39,6 @@ pub fn last_dialled(call: &Call) -> Option<Frontend> {
 
 /// A seat comes first: storage may be left from an earlier connect.
 #[inline(always)]
-#[expect(clippy::mut_from_ref, reason = "the peer is the socket's, not the context's")]
 fn recorded<'a>(call: &'a Call) -> Option<&'a mut Peer> {
     let is_tcp = call.protocol() == Some(Protocol::Tcp);
     let seated = if is_tcp { seats::held(call.socket_cookie()) } else { None };

@@ -46,7 +46,7 @@ pub fn leave(cookie: u64) {
     let Some(seat) = seat(cookie) else { return };
     // SAFETY: the pointer is to the array's element.
     unsafe {
-        // While a link is being replaced, two hooks may see one close.
+        // Were a close ever seen twice, the count must not wrap and so hold the seat for good.
         if (*seat).cookie == cookie && (*seat).takers != 0 {
             words::add(&raw mut (*seat).takers, -1);
         }
