@@ -63,12 +63,13 @@ fn program_time(figure: &Figure) -> Option<String> {
 }
 
 fn ratio(Summary { median, quartiles: [low, high], .. }: Summary) -> String {
-    if median < 0.1 {
-        format!("1/{:.0} ({:.0}–{:.0})", median.recip(), high.recip(), low.recip())
-    } else if low == high {
-        format!("{median:.2}")
-    } else {
-        format!("{median:.2} ({low:.2}–{high:.2})")
+    match (median < 0.1, low == high) {
+        (true, true) => format!("1/{:.0}", median.recip()),
+        (true, false) => {
+            format!("1/{:.0} ({:.0}–{:.0})", median.recip(), high.recip(), low.recip())
+        }
+        (false, true) => format!("{median:.2}"),
+        (false, false) => format!("{median:.2} ({low:.2}–{high:.2})"),
     }
 }
 
