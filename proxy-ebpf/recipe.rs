@@ -19,6 +19,16 @@ pub fn path(target: &Path) -> OsString {
     path
 }
 
+/// bpf-linker takes the first LLVM that it finds, and only rustup's wrapper points at the compiler's.
+fn libraries(workspace: &Path) -> OsString {
+    let answer = Command::new("rustc").arg("--print=sysroot").current_dir(workspace).output();
+    let sysroot = answer.ok().filter(|it| it.status.success());
+    let own = sysroot.map(|it| format!("{}/lib", String::from_utf8_lossy(&it.stdout).trim_end()));
+    // An empty entry would stand for the working directory.
+    let inherited = env::var_os("LD_LIBRARY_PATH").filter(|it| !it.is_empty());
+    Vec::from_iter(own.map(OsString::from).into_iter().chain(inherited)).join(":".as_ref())
+}
+
 /// `cargo build` or `cargo clippy` for the programs, to run on machines of architecture `arch`.
 pub fn cargo(subcommand: &str, workspace: &Path, target: &Path, arch: &str) -> Command {
     let mut cargo = Command::new(env::var_os("CARGO").unwrap_or_else(|| "cargo".into()));
@@ -29,6 +39,7 @@ pub fn cargo(subcommand: &str, workspace: &Path, target: &Path, arch: &str) -> C
         // A directory of its own: the outer cargo holds the lock on `target`.
         .arg(target.join("ebpf"))
         .env("PATH", path(target))
+        .env("LD_LIBRARY_PATH", libraries(workspace))
         // There is no prebuilt `core` for BPF, and building it is an unstable feature.
         .env("RUSTC_BOOTSTRAP", "1")
         .env(
