@@ -3,6 +3,7 @@
 use std::{
     env,
     ffi::OsString,
+    io,
     path::{Path, PathBuf},
     process::Command,
 };
@@ -19,14 +20,21 @@ pub fn path(target: &Path) -> OsString {
     path
 }
 
+/// Of the compiler that builds the programs.
+pub fn sysroot(workspace: &Path) -> io::Result<PathBuf> {
+    let answer = Command::new("rustc").arg("--print=sysroot").current_dir(workspace).output()?;
+    if !answer.status.success() {
+        return Err(io::Error::other(String::from_utf8_lossy(&answer.stderr)));
+    }
+    Ok(String::from_utf8_lossy(&answer.stdout).trim().into())
+}
+
 /// bpf-linker takes the first LLVM that it finds, and only rustup's wrapper points at the compiler's.
 fn libraries(workspace: &Path) -> OsString {
-    let answer = Command::new("rustc").arg("--print=sysroot").current_dir(workspace).output();
-    let sysroot = answer.ok().filter(|it| it.status.success());
-    let own = sysroot.map(|it| format!("{}/lib", String::from_utf8_lossy(&it.stdout).trim_end()));
+    let own = sysroot(workspace).ok().map(|it| it.join("lib").into_os_string());
     // An empty entry would stand for the working directory.
     let inherited = env::var_os("LD_LIBRARY_PATH").filter(|it| !it.is_empty());
-    Vec::from_iter(own.map(OsString::from).into_iter().chain(inherited)).join(":".as_ref())
+    Vec::from_iter(own.into_iter().chain(inherited)).join(":".as_ref())
 }
 
 /// `cargo build` or `cargo clippy` for the programs, to run on machines of architecture `arch`.

@@ -27,7 +27,7 @@ fn main() -> Result<(), String> {
         .status()
         .map_err(|error| format!("cannot run cargo: {error}"))?;
     if !status.success() {
-        return Err(format!("cannot build the eBPF programs: {}", missing(target)));
+        return Err(format!("cannot build the eBPF programs: {}", missing(&workspace, target)));
     }
     for input in ["proxy-ebpf", "proxy-common", "Cargo.toml", "Cargo.lock"] {
         println!("cargo::rerun-if-changed={}", workspace.join(input).display());
@@ -61,21 +61,23 @@ fn copy_without_dwarf(from: &Path, to: &Path) -> Result<(), Box<dyn Error>> {
 }
 
 /// Which prerequisite is not there, for whoever builds without `cargo xtask`.
-fn missing(target: &Path) -> String {
-    let says = |program: &str, argument: &str| {
-        let output = Command::new(program).arg(argument).env("PATH", recipe::path(target)).output();
+fn missing(workspace: &Path, target: &Path) -> String {
+    let version = |program: &str| {
+        let output =
+            Command::new(program).arg("--version").env("PATH", recipe::path(target)).output();
         output.map(|it| String::from_utf8_lossy(&it.stdout).trim().to_owned()).unwrap_or_default()
     };
     let (rust, linker) = (env!("CARGO_PKG_RUST_VERSION"), recipe::BPF_LINKER);
-    let source = Path::new(&says("rustc", "--print=sysroot")).join("lib/rustlib/src/rust/library");
+    let source =
+        recipe::sysroot(workspace).unwrap_or_default().join("lib/rustlib/src/rust/library");
     let mut missing = Vec::new();
-    if !says("rustc", "--version").contains(&format!(" {rust}.")) {
+    if !version("rustc").contains(&format!(" {rust}.")) {
         missing.push(format!("they need Rust {rust}; use `cargo +{rust}.0`"));
     }
     if !source.exists() {
         missing.push(format!("rust-src is missing; run `rustup +{rust}.0 component add rust-src`"));
     }
-    if !says("bpf-linker", "--version").contains(linker) {
+    if !version("bpf-linker").contains(linker) {
         missing.push(format!("bpf-linker {linker} is missing; run `cargo +{rust}.0 install --locked bpf-linker@{linker}`"));
     }
     if missing.is_empty() { "see the errors above".into() } else { missing.join(", and ") }

@@ -16,8 +16,8 @@ use anyhow::{Context as _, Result, bail};
 
 use crate::{
     debian::{self, Apt},
-    recipe::BPF_LINKER,
-    shell::{Run as _, cargo, side_by_side, step, target},
+    recipe::{self, BPF_LINKER},
+    shell::{Run as _, cargo, side_by_side, step, target, workspace},
 };
 
 const KUBERNETES: &str = "1.34.3";
@@ -132,7 +132,7 @@ pub fn ensure(needs: &[Need]) -> Result<()> {
 }
 
 fn rust_source() -> Result<()> {
-    let sysroot = PathBuf::from(Command::new("rustc").args(["--print", "sysroot"]).read()?.trim());
+    let sysroot = recipe::sysroot(workspace()).context("cannot run `rustc --print=sysroot`")?;
     let source = sysroot.join("lib/rustlib/src");
     if source.join("rust/library/core").exists() {
         return Ok(());
