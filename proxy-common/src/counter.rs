@@ -20,10 +20,12 @@ pub enum Counter {
     Bypassed,
     /// A datagram was lost because one of its later fragments came before the first.
     Reordered,
+    /// A backend was chosen that outlier detection has no room to observe.
+    Unobserved,
 }
 
 impl Counter {
-    pub const ALL: [Self; 8] = [
+    pub const ALL: [Self; 9] = [
         Self::Translated,
         Self::Refused,
         Self::Dropped,
@@ -32,8 +34,9 @@ impl Counter {
         Self::PortsExhausted,
         Self::Bypassed,
         Self::Reordered,
+        Self::Unobserved,
     ];
-    /// The array's size. The spare room lets counters be added without a new map.
+    /// The array's size. Each [`Attempt`](crate::Attempt) has places in its second half.
     pub const SLOTS: usize = 64;
 
     pub fn as_str(self) -> &'static str {
@@ -46,6 +49,7 @@ impl Counter {
             Self::PortsExhausted => "ports_exhausted",
             Self::Bypassed => "bypassed",
             Self::Reordered => "reordered",
+            Self::Unobserved => "unobserved",
         }
     }
 }

@@ -122,7 +122,9 @@ pub struct Flow {
     pub masqueraded: u8,
     /// How its packets reach the backend. 0, the only way so far, is through the node's stack.
     pub forwarding: u8,
-    pub _pad: u16,
+    /// 1 once its SYN has been sent again.
+    pub has_timed_out: u8,
+    pub _pad: u8,
     /// For UDP, the generation in which the backend was last known to serve.
     pub generation: u32,
     /// The device that the client's first packet came in by.
@@ -163,6 +165,7 @@ impl Flow {
             kind,
             masqueraded: 0,
             forwarding: 0,
+            has_timed_out: 0,
             _pad: 0,
             generation: 0,
             arrival: 0,

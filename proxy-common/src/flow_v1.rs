@@ -78,6 +78,7 @@ impl FlowV1 {
             kind: self.kind,
             masqueraded: self.masqueraded,
             forwarding: 0,
+            has_timed_out: 0,
             _pad: 0,
             generation: self.proof,
             arrival: self.arrival,

@@ -54,10 +54,10 @@ fn the_node_tables_keep_layout_1() {
     assert_eq!([I::SUBNETS, I::NOT_LOCAL], [32, 64]);
     assert_layout!(SubnetKey, 24, { device: 0..8, address: 8..24 });
     assert_layout!(NatSettings, 184, {
-        timeouts: 0..48, pod_ranges: 48..112, service_spans: 112..176, masquerade_all: 176..180,
-        host_sockets_only: 180..182, paths_by_pod: 182..184,
+        timeouts: 0..48, pod_ranges: 48..112, service_spans: 112..176, masquerade_all: 176..178,
+        outlier_detection: 178..180, host_sockets_only: 180..182, paths_by_pod: 182..184,
     });
-    assert_layout!(ServiceOptions, 8, { path: 0..1 });
+    assert_layout!(ServiceOptions, 8, { path: 0..1, outlier_detection: 1..2 });
     assert_eq!((Interface::NODE, HealthPort::NOT_IN_FAMILY), (0, -1));
 }
 
@@ -90,7 +90,7 @@ fn the_flow_table_keeps_version_2() {
         client: 0..16, frontend: 16..32, backend: 32..48, masquerade: 48..64, service_port: 64..72,
         client_port: 72..74, frontend_port: 74..76, backend_port: 76..78, inner_port: 78..80,
         masquerade_port: 80..82, protocol: 82..83, kind: 83..84, masqueraded: 84..85,
-        forwarding: 85..86, generation: 88..92, arrival: 92..96, state: 96..152,
+        forwarding: 85..86, has_timed_out: 86..87, generation: 88..92, arrival: 92..96, state: 96..152,
     });
     assert_layout!(Connection, 56, {
         expires: 0..4, opened: 4..8, client: 8..28, backend: 28..48, phase: 48..49, is_assured: 49..50,
@@ -110,6 +110,19 @@ fn the_flow_table_keeps_version_2() {
     let opening = [P::SYN_SENT, P::SYN_RECEIVED, P::ESTABLISHED];
     let closing = [P::FIN_WAIT, P::CLOSE_WAIT, P::LAST_ACK, P::TIME_WAIT, P::CLOSE];
     assert_eq!((opening.map(|it| it.0), closing.map(|it| it.0)), ([0, 1, 2], [3, 4, 5, 6, 7]));
+}
+
+#[test]
+fn backends_statistics_keep_version_1() {
+    assert_layout!(BackendKey, 24, { address: 0..16, port: 16..18, protocol: 18..20 });
+    assert_layout!(BackendStats, 128, {
+        counts: 0..40, tried_ns: 40..48, answered_ns: 48..56, waiting_since_ns: 56..64,
+        reported_ns: 64..72, waiting: 72..80, served: 80..96, recent: 96..112, strikes: 112..116,
+        ports: 116..120, failure: 120..124, is_dns: 124..128,
+    });
+    assert_eq!(Attempt::ALL.map(|it| it.counter(Protocol::Tcp)), [32, 33, 34, 35, 36]);
+    assert_eq!(OutlierDetection::ALL.map(|it| it as u8), [0, 1, 2]);
+    assert_eq!(Frontend::CANARY.as_node_port().fallback().node_port, 3);
 }
 
 #[test]

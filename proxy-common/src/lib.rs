@@ -6,6 +6,7 @@
 
 mod address;
 mod affinity;
+mod backend_stats;
 mod connection;
 mod counter;
 mod flow;
@@ -27,6 +28,7 @@ mod trace;
 
 pub use address::{Address, AddressRange, Family, SocketAddress};
 pub use affinity::{Affinity, AffinityKey};
+pub use backend_stats::{Attempt, BackendKey, BackendStats, Clients, OutlierDetection, PortBit};
 pub use connection::{Connection, Phase, Segment, Sender, Side};
 pub use counter::Counter;
 pub use flow::{Direction, Flow, FlowKey, FragmentKey, FragmentRoute, Leg, Tuple};

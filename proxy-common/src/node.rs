@@ -90,7 +90,9 @@ pub struct NatSettings {
     pub pod_ranges: [AddressRange; 2],
     /// These span all ranges for ClusterIPs, and spare other traffic a lookup in `subnets`.
     pub service_spans: [AddressRange; 2],
-    pub masquerade_all: u32,
+    pub masquerade_all: u16,
+    /// An [`OutlierDetection`](crate::OutlierDetection).
+    pub outlier_detection: u16,
     /// As [`Interface::HOST_SOCKETS_ONLY`].
     pub host_sockets_only: u16,
     /// 1 if that is only the default, which `pods` and `service_options` override.
@@ -123,6 +125,7 @@ impl Default for NatSettings {
             pod_ranges: [AddressRange::ALL; 2],
             service_spans: [AddressRange::EMPTY; 2],
             masquerade_all: 0,
+            outlier_detection: 0,
             host_sockets_only: 0,
             paths_by_pod: 0,
         }

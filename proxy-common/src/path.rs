@@ -92,5 +92,7 @@ pub struct Sighting {
 pub struct ServiceOptions {
     /// A [`Path`] for the pods that dial it, or 0.
     pub path: u8,
-    pub _pad: [u8; 7],
+    /// An [`OutlierDetection`](crate::OutlierDetection).
+    pub outlier_detection: u8,
+    pub _pad: [u8; 6],
 }

@@ -4,6 +4,7 @@ use zerocopy::{FromBytes, IntoBytes};
 
 use crate::{
     address::{Address, SocketAddress},
+    backend_stats::{BackendKey, BackendStats},
     flow::Tuple,
     flow_table::{FlowControl, FlowSlot},
     flow_v1::FlowV1,
@@ -26,5 +27,5 @@ macro_rules! plain_old_data {
 
 plain_old_data!(Address, Frontend, HealthPort, Interface, Set, SocketAddress, State);
 plain_old_data!(ConnectedUdp, Host, NatSettings, Peer, SubnetKey, Tracer);
-plain_old_data!(PodKey, PodRecord, ServiceOptions);
+plain_old_data!(BackendKey, BackendStats, PodKey, PodRecord, ServiceOptions);
 plain_old_data!(FlowControl, FlowSlot, FlowV1, Tuple);

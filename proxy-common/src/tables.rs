@@ -19,6 +19,15 @@ pub enum Protocol {
     Udp = 17,
 }
 
+impl Protocol {
+    pub fn as_str(self) -> &'static str {
+        match self {
+            Self::Tcp => "TCP",
+            Self::Udp => "UDP",
+        }
+    }
+}
+
 /// What clients dial. The key of the `frontends` hash, whose value is an index into `sets`.
 #[derive(Clone, Copy, PartialEq, Eq, Hash, PartialOrd, Ord, FromBytes, Immutable, IntoBytes)]
 #[repr(C)]
@@ -26,7 +35,7 @@ pub struct Frontend {
     pub address: Address,
     pub port: u16,
     pub protocol: u16,
-    /// 1 for a NodePort, whose `address` only tells the family.
+    /// 1 for a NodePort, whose `address` only tells the family. 2 more for a [fallback](Self::fallback).
     pub node_port: u32,
 }
 
@@ -35,6 +44,8 @@ impl Frontend {
     /// nothing from applications.
     pub const CANARY: Self =
         Self::new(Address::v4(Ipv4Addr::new(127, 83, 76, 66)), 0, Protocol::Udp);
+
+    const FALLBACK: u32 = 2;
 
     #[inline(always)]
     pub const fn new(address: Address, port: u16, protocol: Protocol) -> Self {
@@ -49,6 +60,17 @@ impl Frontend {
             node_port: 1,
             ..*self
         }
+    }
+
+    /// While backends are ejected from this frontend's set, the key of a set that has them all. The
+    /// programs turn to it when the agent stops renewing `ejection_lease`.
+    #[inline(always)]
+    pub fn fallback(&self) -> Self {
+        Self { node_port: self.node_port | Self::FALLBACK, ..*self }
+    }
+
+    pub fn is_fallback(&self) -> bool {
+        self.node_port & Self::FALLBACK != 0
     }
 
     #[inline(always)]
@@ -69,7 +91,10 @@ impl Frontend {
 
 impl fmt::Display for Frontend {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        if self.node_port != 0 {
+        if self.is_fallback() {
+            f.write_str("the fallback of ")?;
+        }
+        if self.node_port & !Self::FALLBACK != 0 {
             f.write_str("NodePort ")?;
         }
         match self.protocol {

@@ -6,6 +6,7 @@
 mod clock;
 mod log;
 mod maps;
+mod observe;
 mod packet;
 mod select;
 mod socket;

@@ -16,12 +16,13 @@ use aya_ebpf::{
 };
 use proxy_common::{
     Address, Affinity, AffinityKey, Backend, ConnectedUdp, Counter, Decision, FragmentKey,
-    FragmentRoute, Frontend, FrontendBit, HealthPort, Host, Interface, NatSettings, Path, Peer,
-    PeerSlot, Policy, Routes, Run, ServiceOptions, Set, State, SubnetKey, Tracer, Tuple,
+    FragmentRoute, Frontend, FrontendBit, HealthPort, Host, Interface, NatSettings,
+    OutlierDetection, Path, Peer, PeerSlot, Policy, Routes, Run, ServiceOptions, Set, State,
+    SubnetKey, Tracer, Tuple,
 };
 use zerocopy::{FromZeros as _, transmute};
 
-use crate::words;
+use crate::{clock, words};
 
 pub const MMAPABLE: usize = BPF_F_MMAPABLE as usize;
 /// Memory follows use.
@@ -37,6 +38,9 @@ static sets: Array<Set, 1, MMAPABLE> = Array::new();
 static backends: Array<Backend, 1, MMAPABLE> = Array::new();
 #[btf_map]
 static state: Array<State, 1, MMAPABLE> = Array::new();
+/// When the ejections in `sets` lapse, in nanoseconds of `CLOCK_MONOTONIC`. 0 while there are none.
+#[btf_map]
+static ejection_lease: Array<u64, 1, MMAPABLE> = Array::new();
 
 #[btf_map]
 static addresses: HashMap<Address, u32, 1, ON_DEMAND> = HashMap::new();
@@ -115,10 +119,8 @@ impl SharedSet {
         if !may_be_frontend(frontend) {
             return None;
         }
-        // SAFETY: the agent never replaces an element, and after a deletion it waits for running
-        // programs before it inserts, so the element is not recycled under us.
-        let index = *unsafe { frontends.get(frontend) }?;
-        NonNull::new(sets.get_ptr_mut(index)?).map(Self)
+        let [high, low, rest]: [u64; 3] = transmute!(*frontend);
+        NonNull::new(sets.get_ptr_mut(socklb_find_set(high, low, rest) as u32)?).map(Self)
     }
 
     #[inline(always)]
@@ -158,11 +160,39 @@ impl SharedSet {
         Path::from_code(unsafe { service_options.get(Set::service(self.service_port())) }?.path)
     }
 
+    /// Whether neither the node nor its Service has opted out of ejection.
+    #[inline(always)]
+    pub fn may_eject(self) -> bool {
+        const EJECT: u8 = OutlierDetection::Eject as u8;
+        // SAFETY: as in `wanted_path`.
+        let options = unsafe { service_options.get(Set::service(self.service_port())) };
+        options.is_none_or(|it| it.outlier_detection == EJECT)
+            && settings().is_some_and(|it| it.outlier_detection == EJECT.into())
+    }
+
     #[inline(always)]
     fn word(self, offset: usize) -> u64 {
         // SAFETY: the offset is that of an aligned 64-bit field. Volatile keeps it one load.
         unsafe { self.0.byte_add(offset).cast().read_volatile() }
     }
+}
+
+/// The index of a frontend's set, or one that no array has. Global, so that it is verified once.
+#[unsafe(no_mangle)]
+#[inline(never)]
+extern "C" fn socklb_find_set(high: u64, low: u64, rest: u64) -> u64 {
+    let frontend: Frontend = transmute!([high, low, rest]);
+    let lease = ejection_lease.get(0).map_or(0, words::load);
+    // SAFETY: the agent never replaces an element, and after a deletion it waits for running
+    // programs before it inserts, so the element is not recycled under us.
+    let index = |key: Frontend| unsafe { frontends.get(key) }.copied();
+    if lease != 0
+        && clock::nanoseconds() > lease
+        && let Some(fallback) = index(frontend.fallback())
+    {
+        return fallback.into();
+    }
+    index(frontend).unwrap_or(u32::MAX).into()
 }
 
 /// False only for what is surely no frontend.
@@ -234,7 +264,12 @@ pub fn generation() -> u32 {
 
 #[inline(always)]
 pub fn count(counter: Counter) {
-    if let Some(value) = counters.get_ptr_mut(counter as u32) {
+    count_at(counter as u32);
+}
+
+#[inline(always)]
+pub fn count_at(index: u32) {
+    if let Some(value) = counters.get_ptr_mut(index) {
         // SAFETY: the element belongs to this CPU.
         unsafe { *value = (*value).wrapping_add(1) };
     }

@@ -55,6 +55,14 @@ fn at_random(run: Run) -> Option<&'static Backend> {
     maps::backend(run, random_below(run.count))
 }
 
+/// Any of `run` but `avoided`, each as likely. `None` if there is no other.
+#[inline(always)]
+pub fn other_than(run: Run, avoided: &Backend) -> Option<&'static Backend> {
+    let last = run.count.checked_sub(1)?;
+    let drawn = at_random(Run { count: last, ..run })?;
+    if drawn == avoided { maps::backend(run, last) } else { Some(drawn) }
+}
+
 /// The client's remembered backend while that is recent and eligible, and otherwise `fresh`.
 #[inline(always)]
 #[expect(clippy::needless_borrows_for_generic_args, reason = "by value, each call would copy it")]

@@ -24,7 +24,7 @@ use tokio::{
     time::{sleep, timeout},
 };
 
-use crate::{plan::describe::Subject, pod_paths::PodReport};
+use crate::{outliers::OutlierReport, plan::describe::Subject, pod_paths::PodReport};
 
 const NAME: &str = "socklb/control";
 const PATIENCE: Duration = Duration::from_secs(3);
@@ -57,6 +57,8 @@ pub struct AgentReport {
     /// Empty unless `--socket-lb` is `auto`.
     #[serde(default)]
     pub pods: Vec<PodReport>,
+    #[serde(default)]
+    pub outliers: Vec<OutlierReport>,
 }
 
 #[derive(Clone, Serialize, Deserialize)]

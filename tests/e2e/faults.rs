@@ -220,6 +220,7 @@ pub struct Purpose(u32, u32);
 impl Purpose {
     pub const CONNECT4: Self = Self(18, 10);
     pub const CONNECT6: Self = Self(18, 11);
+    pub const SOCK_OPS: Self = Self(13, 3);
     pub const FILTER: Self = Self(3, 0);
 }
 

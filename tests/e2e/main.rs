@@ -19,6 +19,7 @@ mod lab_itself;
 mod memory;
 mod metrics;
 mod node;
+mod outliers;
 mod packets;
 mod repairs;
 mod restarts;

@@ -8,16 +8,19 @@ mod api;
 pub mod bpf;
 pub mod build;
 mod control_plane;
+pub mod dns;
 pub mod guest;
 mod host;
 mod lease;
 pub mod network;
 pub mod objects;
+pub mod outage;
 pub mod pod;
 mod pod_network;
 mod process;
 mod proxy;
 mod sandbox;
+pub mod steady;
 pub mod traffic;
 mod wait;
 
@@ -203,6 +206,12 @@ impl Lab {
         };
         let table = format!("table inet strict {{\n{}{}}}", chain("input"), chain("forward"));
         Place::NODES.into_iter().try_for_each(|node| self[node].nft(&table))
+    }
+
+    /// Pulls a node's cable, or plugs it in again. Its Node and its endpoints stay as they are.
+    pub fn set_connected(&self, node: Place, is_connected: bool) -> Result<()> {
+        self[Place::Control]
+            .ip(&format!("link set {node} {}", if is_connected { "up" } else { "down" }))
     }
 
     pub fn start_scheduler(&self) -> Result<Process> {

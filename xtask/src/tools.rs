@@ -126,6 +126,7 @@ pub fn ensure(needs: &[Need]) -> Result<()> {
             }
             if needs.contains(&Need::Lab) {
                 kubernetes()?;
+                coredns()?;
             }
             if needs.contains(&Need::Tests) {
                 helm()?;
@@ -207,6 +208,16 @@ fn helm() -> Result<()> {
     let prefix = conda("helm", &["kubernetes-helm>=3.14,<5"])
         .context("put helm on PATH (https://helm.sh/docs/intro/install/), or install micromamba")?;
     link("helm", &prefix.join("bin/helm"))
+}
+
+fn coredns() -> Result<()> {
+    if find("coredns").is_some() {
+        return Ok(());
+    }
+    step("Fetching CoreDNS");
+    let prefix = conda("coredns", &["coredns"])
+        .context("put coredns on PATH (https://coredns.io), or install micromamba")?;
+    link("coredns", &prefix.join("bin/coredns"))
 }
 
 fn conda(name: &str, packages: &[&str]) -> Result<PathBuf> {

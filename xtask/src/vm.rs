@@ -45,7 +45,10 @@ pub const CORE: [&str; 9] = [
 /// For 6.1, which lies between that kernel and most machines' own: a start, and a growth of the flow table.
 pub const SMOKE: [&str; 1] = ["outside_connections_survive_restarts_and_table_growth"];
 /// The other tests that depend most on the kernel. Emulation is too slow for all of them.
-const MORE: [&str; 28] = [
+const MORE: [&str; 31] = [
+    "outliers::ejection::",
+    "outliers::udp::another",
+    "ejections_lapse",
     "a_gvisor_pod",
     "annotations_override",
     "shipping::moving::",

@@ -22,6 +22,8 @@ pub struct PacketContext {
     pub backend: Backend,
     pub service_port: u64,
     pub kind: u8,
+    /// The backend that has not answered this SYN, or one with port 0.
+    pub avoided: Backend,
     /// Where the last route that was looked up leads.
     pub route: Route,
     pub segment: Segment,

@@ -13,7 +13,7 @@ use super::{
         table::{self, Claim},
     },
     context::PacketContext,
-    ports, refuse,
+    handshake, ports, refuse,
     skb::Skb,
     strays,
     wire::{ACK, FIN, RST, SYN},
@@ -53,18 +53,30 @@ fn eligible(set: SharedSet, ctx: &PacketContext) -> Run {
 /// Whether a request may follow its flow, which is ended if not. TCP does whatever becomes of the
 /// Service, but for a SYN on a flow that is opening or closing. UDP does while its backend serves.
 #[inline(always)]
-pub fn keeps(flow: Handle, ctx: &PacketContext) -> bool {
+pub fn keeps(flow: Handle, ctx: &mut PacketContext) -> bool {
     let (generation, expires) = (maps::generation(), words::load(&flow.get().state.expires));
     let is_settled = if ctx.packet.is_tcp() {
         !ctx.packet.is_bare_syn() || flow.get().state.is_established()
     } else {
         flow.get().generation == generation
     };
-    let is_kept = is_settled || revalidate(flow.get(), &ctx.packet.tuple, ctx, generation);
+    let is_kept = is_settled
+        || (!moves_on(flow.get(), ctx)
+            && revalidate(flow.get(), &ctx.packet.tuple, ctx, generation));
     if !is_kept {
         flow.retire(expires);
     }
     is_kept
+}
+
+/// Whether the packet is a SYN that gets another backend, because its first has not answered.
+#[inline(always)]
+fn moves_on(flow: &mut Flow, ctx: &mut PacketContext) -> bool {
+    let moves = handshake::retried(flow, ctx).is_some_and(|set| eligible(set, ctx).count > 1);
+    if moves {
+        ctx.avoided = Backend::new(words::copy(&flow.backend), flow.backend_port);
+    }
+    moves
 }
 
 /// Whether a reply is UDP from a backend that has left its Service. It must not renew its flow, or a
@@ -129,6 +141,7 @@ pub fn new_flow(skb: Skb, ctx: &mut PacketContext) -> Result<Handle, Action> {
     flow.release();
     if is_open {
         maps::count(Counter::Translated);
+        handshake::opened(flow.get(), ctx);
         return Ok(flow);
     }
     // Another CPU has opened the flow for a packet of the same socket, so this one follows that.
@@ -229,6 +242,11 @@ fn trace_choice(skb: Skb, ctx: &PacketContext, set: SharedSet, outcome: Outcome)
 #[inline(never)]
 fn pick_backend(set: SharedSet, ctx: &mut PacketContext) -> bool {
     let client = || Client::Address(ctx.packet.tuple.source);
-    let backend = select::choose(set, eligible(set, ctx), client);
+    let eligible = eligible(set, ctx);
+    let backend = if ctx.avoided.port != 0 && eligible.count > 1 {
+        select::other_than(eligible, &ctx.avoided)
+    } else {
+        select::choose(set, eligible, client)
+    };
     backend.map(|backend| ctx.backend = words::copy(backend)).is_some()
 }

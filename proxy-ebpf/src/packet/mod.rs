@@ -13,7 +13,9 @@ mod cache;
 mod conntrack;
 mod context;
 mod dnat;
+mod exchanges;
 mod fragments;
+mod handshake;
 mod legs;
 mod parse;
 mod ports;
@@ -41,9 +43,7 @@ use crate::{log::Event, words};
 #[classifier]
 fn socklb_ingress(context: TcContext) -> i32 {
     let skb = Skb::new(&context);
-    let Some(ctx) = begin(skb, Direction::Ingress).filter(|ctx| ctx.packet.is_for_us) else {
-        return Action::Next as i32;
-    };
+    let Some(ctx) = begin(skb, Direction::Ingress) else { return Action::Next as i32 };
     handover::pass_on(&context, ctx, Direction::Ingress);
     handle(skb, ctx, Direction::Ingress) as i32
 }
@@ -67,8 +67,13 @@ fn begin(skb: Skb, direction: Direction) -> Option<&'static mut PacketContext> {
     ctx.interface = ctx.cache.interface(skb.interface())?;
     let is_wanted = match parse::plain(skb, &ctx.interface, &mut ctx.packet) {
         Some(()) => handover::is_possible() || !prefilter::is_unrelated(ctx, direction),
-        None => parse::packet(skb, &ctx.interface, &mut ctx.packet),
+        None => parse::packet(skb, &ctx.interface, &mut ctx.packet).then_some(true)?,
     };
+    let is_ingress = direction == Direction::Ingress;
+    let is_wanted = is_wanted && (!is_ingress || ctx.packet.is_for_us);
+    if if is_ingress { !is_wanted } else { skb.is_from_this_node() } {
+        exchanges::see_original(ctx);
+    }
     if !is_wanted {
         return None;
     }
@@ -90,6 +95,9 @@ fn handle(skb: Skb, ctx: &mut PacketContext, direction: Direction) -> Action {
     if action != Action::Next {
         return action;
     }
+    if direction == Direction::Ingress {
+        exchanges::see_translated(ctx);
+    }
     if ctx.packet.ip.fragment == Fragment::First {
         fragments::remember(ctx, direction);
     }
@@ -108,6 +116,7 @@ fn finish(skb: Skb, ctx: &mut PacketContext) -> Action {
 #[inline(always)]
 fn ingress(skb: Skb, ctx: &mut PacketContext) -> Action {
     let is_transport = ctx.packet.content == Content::Transport;
+    ctx.avoided.port = 0;
     let (flow, leg) = match index::find(&ctx.packet.tuple, Direction::Ingress, ctx.now) {
         Some((flow, leg)) if leg == Leg::Return || !is_transport || dnat::keeps(flow, ctx) => {
             (flow, leg)

@@ -33,6 +33,16 @@ pub enum Fragment {
     Later,
 }
 
+/// What an ICMP error says cannot be reached.
+#[derive(Clone, Copy, PartialEq, Eq)]
+#[repr(u8)]
+pub enum Unreachable {
+    /// The packet was only too big, or malformed.
+    Nothing,
+    Host,
+    Port,
+}
+
 /// One IP header. Offsets are from the start of the frame.
 #[repr(C)]
 pub struct Ip {
@@ -57,6 +67,8 @@ pub struct Packet {
     /// For UDP, only `ports` is set.
     pub tcp: Tcp,
     pub content: Content,
+    /// Only for an error.
+    pub unreachable: Unreachable,
     pub is_v6: bool,
     /// The frame's addresses are the hooked device's, and not those of one stacked on it.
     pub is_for_us: bool,
@@ -290,7 +302,14 @@ fn error(skb: Skb, packet: &mut Packet) -> Option<()> {
             && packet.ip.fragment == Fragment::Whole,
     )?;
     packet.quoted.start = packet.ip.payload + len::<Icmp>();
-    packet.content = match (packet.is_v6, skb.load::<Icmp>(packet.ip.payload)?.kind) {
+    let Icmp { kind, code, .. } = skb.load(packet.ip.payload)?;
+    packet.unreachable = match (packet.is_v6, kind, code) {
+        (false, 3, 3) | (true, 1, 4) => Unreachable::Port,
+        (false, 3, 4) => Unreachable::Nothing,
+        (false, 3, _) | (true, 1, _) | (false, 11, 0) | (true, 3, 0) => Unreachable::Host,
+        _ => Unreachable::Nothing,
+    };
+    packet.content = match (packet.is_v6, kind) {
         (false, 3 | 11 | 12) | (true, 1..=4) => Content::Error,
         (false, 5) => Content::Redirect,
         (true, 137) => {

@@ -124,6 +124,12 @@ impl Skb {
         field!(self, ifindex)
     }
 
+    /// At egress, whether it was made here and not forwarded.
+    #[inline(always)]
+    pub fn is_from_this_node(self) -> bool {
+        field!(self, ingress_ifindex) == 0
+    }
+
     #[inline(always)]
     pub fn ether_type(self) -> u16 {
         u16::from_be(field!(self, protocol) as u16)

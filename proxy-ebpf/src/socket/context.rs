@@ -16,6 +16,13 @@ const V4_MAPPED_PREFIX: u32 = 0xffff_u32.to_be();
 /// `TCP_ESTABLISHED`, which is also the state of a connected UDP socket.
 const ESTABLISHED: u32 = 1;
 
+/// The caller, in the machine's PID namespace.
+#[inline(always)]
+pub fn process() -> u64 {
+    // SAFETY: the helper has no preconditions.
+    unsafe { bpf_get_current_pid_tgid() >> 32 }
+}
+
 /// One system call, as a hook sees it.
 ///
 /// Every access is a volatile 32-bit one, as the verifier requires of a context. `family` is a
@@ -148,7 +155,7 @@ impl<'a> SocketContext<'a> {
         // SAFETY: the pointer is to the array's element.
         unsafe {
             if (*host).socket_cookie == self.socket_cookie() {
-                ((*host).netns_cookie, (*host).process) = (self.netns_cookie(), self.process());
+                ((*host).netns_cookie, (*host).process) = (self.netns_cookie(), process());
             }
         }
     }
@@ -160,13 +167,7 @@ impl<'a> SocketContext<'a> {
 
     #[inline(always)]
     pub fn is_by_agent(&self) -> bool {
-        maps::host.get(0).is_some_and(|host| host.process == self.process())
-    }
-
-    #[inline(always)]
-    pub fn process(&self) -> u64 {
-        // SAFETY: the helper has no preconditions.
-        unsafe { bpf_get_current_pid_tgid() >> 32 }
+        maps::host.get(0).is_some_and(|host| host.process == process())
     }
 
     #[inline(always)]

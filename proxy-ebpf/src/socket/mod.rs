@@ -2,6 +2,7 @@
 //! again whenever the application asks who its peer is.
 
 mod context;
+mod handshake;
 mod peer_cache;
 mod pod;
 mod reverse_nat;
@@ -12,12 +13,14 @@ use aya_ebpf::{
     programs::{SockAddrContext, SockContext},
 };
 use proxy_common::{
-    Address, Backend, Counter, Decision, Family, Frontend, Outcome, Protocol, SocketAddress,
+    Address, Backend, Clients, Counter, Decision, Family, Frontend, Outcome, Protocol,
+    SocketAddress,
 };
 
 use self::context::SocketContext;
 use crate::{
     maps::{self, SharedSet},
+    observe,
     select::{self, Client},
     trace::trace,
     words,
@@ -106,6 +109,7 @@ fn connect(ctx: &SocketContext) {
         Decided::To(backend) => {
             maps::count(Counter::Translated);
             reverse_nat::remember_peer(ctx, &frontend, &backend);
+            observe::chosen(&frontend, &backend, Clients::NONE);
             backend
         }
         Decided::NoBackend if protocol == Protocol::Tcp => {
@@ -149,6 +153,7 @@ fn send(ctx: &SocketContext) {
     };
     if backend != dialled {
         maps::count(Counter::Translated);
+        observe::chosen(&frontend, &backend, Clients::NONE);
         ctx.set_remote(&backend);
     }
 }
@@ -165,7 +170,7 @@ fn decide(ctx: &SocketContext, frontend: &Frontend) -> Decided {
             backend,
             client: Address::ANY_V6,
             service_port: set.service_port(),
-            origin: ctx.process() as u32,
+            origin: context::process() as u32,
             client_port: 0,
             outcome: outcome as u16,
         });
@@ -196,9 +201,7 @@ fn judge(ctx: &SocketContext, frontend: &Frontend, set: SharedSet) -> (Outcome, 
         && let Some(backend) = earlier_backend(ctx, frontend)
     {
         // A pod may have sent its first datagram before it was found to have no packet path.
-        if backend == frontend.dialled()
-            && !(is_pod && pod::lacks_packet_path(ctx) && !is_no_cluster_ip(frontend))
-        {
+        if backend == frontend.dialled() && (!is_pod || is_served_untranslated(ctx, frontend)) {
             return without(Outcome::Deferred);
         }
         if select::contains(set.serving(), &backend) {
@@ -249,7 +252,13 @@ fn is_open_flow(ctx: &SocketContext, source: &Frontend) -> bool {
         return SharedSet::of_node_port(source, || ctx.is_from_host()).is_some();
     }
     // With no packet path, a ClusterIP's datagram is from a flow of kube-proxy's, which will end.
-    is_no_cluster_ip(source) || !(ctx.is_from_host() || pod::lacks_packet_path(ctx))
+    if ctx.is_from_host() { is_no_cluster_ip(source) } else { is_served_untranslated(ctx, source) }
+}
+
+/// Whether a pod's datagram for `frontend` gets anywhere as it is.
+#[inline(always)]
+fn is_served_untranslated(ctx: &SocketContext, frontend: &Frontend) -> bool {
+    is_no_cluster_ip(frontend) || !pod::lacks_packet_path(ctx)
 }
 
 #[inline(always)]

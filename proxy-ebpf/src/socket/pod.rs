@@ -2,13 +2,13 @@
 
 use aya_ebpf::{
     btf_maps::{Array, HashMap, RingBuf},
-    helpers::generated::{bpf_get_current_ancestor_cgroup_id, bpf_get_current_pid_tgid},
+    helpers::generated::bpf_get_current_ancestor_cgroup_id,
     macros::btf_map,
 };
 use proxy_common::{Path, PodKey, PodRecord, Sighting};
 use zerocopy::transmute;
 
-use super::context::SocketContext;
+use super::context::{self, SocketContext};
 use crate::{
     clock,
     maps::{self, ON_DEMAND, SharedSet},
@@ -88,8 +88,7 @@ extern "C" fn socklb_find_pod(netns_cookie: u64) -> u64 {
 
 #[inline(always)]
 fn report(netns_cookie: u64, cgroup: u64) {
-    // SAFETY: the helper has no preconditions.
-    let process = unsafe { bpf_get_current_pid_tgid() >> 32 };
+    let process = context::process();
     let who = netns_cookie.wrapping_mul(31).wrapping_add(process);
     let Some(slot) = sighted.get_ptr_mut(who as u32 % RECENT as u32) else { return };
     let tag = who ^ u64::from(clock::seconds()) << 32;

@@ -11,7 +11,10 @@ use proxy_common::{
     Backend, ConnectedUdp, Counter, Frontend, Peer, Protocol, Route, Routes, SocketAddress,
 };
 
-use super::{context::SocketContext, peer_cache};
+use super::{
+    context::{self, SocketContext},
+    peer_cache,
+};
 use crate::{maps, words};
 
 #[inline(always)]
@@ -73,7 +76,7 @@ pub fn remember_peer(ctx: &SocketContext, frontend: &Frontend, backend: &Backend
     };
     *peer = Peer { frontend: *frontend, backend: *backend };
     if frontend.is_udp() {
-        let record = ConnectedUdp { peer: *peer, process: ctx.process() };
+        let record = ConnectedUdp { peer: *peer, process: context::process() };
         if maps::udp_sockets.insert(ctx.socket_cookie(), record, BPF_ANY.into()).is_err() {
             maps::count(Counter::Forgotten);
         }

@@ -33,7 +33,7 @@ pub(super) async fn answer(shared: Arc<Shared>, datapath: Mailbox, query: Query)
     answered.await.ok().and_then(Result::ok).unwrap_or_default()
 }
 
-fn report(Shared { settings, status, pods, .. }: &Shared) -> AgentReport {
+fn report(Shared { settings, status, pods, outliers, .. }: &Shared) -> AgentReport {
     let verdict = status.verdict();
     let api = if let Source::Api(api) = &settings.source { Some(api) } else { None };
     AgentReport {
@@ -59,5 +59,6 @@ fn report(Shared { settings, status, pods, .. }: &Shared) -> AgentReport {
         modes: serde_json::to_value(&verdict.modes).unwrap_or_default(),
         warnings: verdict.warnings,
         pods: pods.load().to_vec(),
+        outliers: outliers.load().to_vec(),
     }
 }

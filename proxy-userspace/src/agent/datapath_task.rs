@@ -34,8 +34,10 @@ use crate::{
         wanted_ports::Wanted,
     },
     host::network::Network,
+    outliers,
     plan::{Plan, Problem, Target},
     pod_paths::{self, Input, PodInterfaces},
+    pollable,
     udp_rebind::Notifier,
 };
 
@@ -55,6 +57,7 @@ pub struct DatapathTask {
     rebinder: Notifier,
     flow_keepers: Sender<FlowKeeper>,
     pods: pod_paths::Outbox,
+    outliers: pollable::Sender<outliers::Input>,
     /// As last sent to `pods`.
     pod_interfaces: Option<PodInterfaces>,
 }
@@ -64,6 +67,7 @@ pub struct Followers {
     pub rebinder: Notifier,
     pub flow_keepers: Sender<FlowKeeper>,
     pub pods: pod_paths::Outbox,
+    pub outliers: pollable::Sender<outliers::Input>,
 }
 
 impl DatapathTask {
@@ -73,7 +77,7 @@ impl DatapathTask {
         network: Network,
         arrivals: Receiver<Arrival>,
         events: Recorder,
-        Followers { rebinder, flow_keepers, pods }: Followers,
+        Followers { rebinder, flow_keepers, pods, outliers }: Followers,
     ) -> Self {
         let Shared { settings, metrics, .. } = &*shared;
         let plan =
@@ -90,6 +94,7 @@ impl DatapathTask {
             rebinder,
             flow_keepers,
             pods,
+            outliers,
             pod_interfaces: None,
         };
         task.update_topology(Instant::now());
@@ -152,6 +157,8 @@ impl DatapathTask {
                     self.datapath.set_started_pods(pods);
                     pods_started = true;
                 }
+                Message::Interest(interest) => self.reconciler.watch_pools(interest),
+                Message::Outliers(outliers) => self.reconciler.set_outliers(outliers),
                 Message::Question(question) => questions.push(question),
             }
         }
@@ -180,6 +187,7 @@ impl DatapathTask {
 
     fn check(&mut self) {
         self.datapath.forward_log();
+        self.datapath.renew_ejections();
         let plan = self.reconciler.plan();
         if self.verifier.check_all(&mut self.datapath, plan).cgroup_hooks {
             self.rebinder.sockets_were_missed();
@@ -188,7 +196,19 @@ impl DatapathTask {
         self.metrics.sample(&self.datapath, plan);
         self.hand_over_flows();
         self.hand_over_pods();
+        self.hand_over_stats();
         self.send_pod_interfaces();
+    }
+
+    fn hand_over_stats(&mut self) {
+        match self.datapath.take_stats_table() {
+            Ok(None) => {}
+            Ok(Some(table)) => self.outliers.send(outliers::Input::Table(table.into())),
+            Err(error) => {
+                let warning = format!("dead backends are not ejected: {error:#}");
+                self.shared.status.post_outlier_warnings(vec![warning]);
+            }
+        }
     }
 
     fn hand_over_pods(&mut self) {
@@ -230,6 +250,9 @@ impl DatapathTask {
         let progress = self.reconciler.sync(&mut kernel, arrived, needs_install);
         progress.new_problems.into_iter().for_each(|problem| self.report_problem(problem));
         self.metrics.triggered(progress.triggers);
+        if !progress.pools.is_empty() {
+            self.outliers.send(outliers::Input::Pools(progress.pools));
+        }
         self.rebinder.changed(progress.udp_frontends);
         if progress.wrote_node {
             self.publish_health_ports();
@@ -269,6 +292,7 @@ impl DatapathTask {
         self.verifier.check_install(&mut self.datapath, write_error);
         self.hand_over_flows();
         self.hand_over_pods();
+        self.hand_over_stats();
         // Whoever sees the node ready must not find the last tables' sizes in the metrics.
         self.metrics.sample(&self.datapath, self.reconciler.plan());
         self.publish_health_ports();
@@ -288,8 +312,9 @@ impl DatapathTask {
             Family::V4 => IpAddr::from(Ipv4Addr::UNSPECIFIED),
             Family::V6 => Ipv6Addr::UNSPECIFIED.into(),
         }));
-        let wanted = Wanted { ports: self.datapath.health_ports(), addresses };
-        self.shared.status.service_ports.post(wanted);
+        let mut ports = self.datapath.health_ports();
+        self.reconciler.plan().discount_dead_endpoints(&mut ports);
+        self.shared.status.service_ports.post(Wanted { ports, addresses });
     }
 
     fn publish_status(&self) {

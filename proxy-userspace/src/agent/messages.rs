@@ -12,7 +12,7 @@ use ipnet::IpNet;
 use crate::{
     cluster::{facts::Change, node::Node},
     host::network::{NetnsId, Network},
-    plan::Plan,
+    plan::{Interest, OutliersByService, Plan},
     pod_paths,
 };
 
@@ -25,6 +25,9 @@ pub enum Message {
     Network(Result<Network, String>),
     /// The pods whose interfaces may be hooked at once.
     StartedPods(BTreeSet<NetnsId>),
+    /// The backends that outlier detection wants the pools of.
+    Interest(Interest),
+    Outliers(OutliersByService),
     Question(Question),
 }
 

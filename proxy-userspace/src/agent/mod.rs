@@ -17,6 +17,7 @@ mod metrics;
 mod network_task;
 mod node_reporter;
 mod node_view;
+mod outliers_task;
 mod pods_task;
 mod reconciler;
 #[cfg(test)]
@@ -39,6 +40,7 @@ use std::{
 };
 
 use anyhow::{Context as _, Result};
+use proxy_common::OutlierDetection;
 use tokio::sync::oneshot;
 use tracing::info;
 
@@ -69,7 +71,8 @@ use crate::{
         network::{Network, Watcher},
         topology::Topology,
     },
-    pod_paths::{self, Input},
+    pod_paths::Input,
+    pollable,
     udp_rebind::Notifier,
 };
 
@@ -84,7 +87,13 @@ pub fn run(settings: Settings) -> Result<Infallible> {
     info!(version = env!("CARGO_PKG_VERSION"), node = settings.node_name, "starting");
     let status = Arc::new(Status::new(settings.health_timeout));
     let metrics = Arc::new(Metrics::new());
-    let shared = Arc::new(Shared { settings, status, metrics, pods: Default::default() });
+    let shared = Arc::new(Shared {
+        settings,
+        status,
+        metrics,
+        pods: Default::default(),
+        outliers: Default::default(),
+    });
     let theirs = shared.clone();
     // Start-up runs under the watchdog too.
     let datapath_task = move |pulse: &Pulse| match start(&theirs) {
@@ -121,7 +130,7 @@ fn start(shared: &Arc<Shared>) -> Result<DatapathTask> {
     let (recorder, outbox) = events::queue();
     let (started, has_started) = oneshot::channel();
     let (theirs, events) = (shared.clone(), recorder.clone());
-    let (pods, pods_inbox) = pod_paths::channel().context("cannot make an eventfd")?;
+    let (pods, pods_inbox) = pollable::channel().context("cannot make an eventfd")?;
     if matches!(feed, Feed::Files(_)) {
         pods.send(Input::NoPods);
     }
@@ -154,18 +163,25 @@ fn start(shared: &Arc<Shared>) -> Result<DatapathTask> {
     let (rebinder, written) = Notifier::open();
     let theirs = shared.clone();
     status.tasks.spawn(Task::Sockets, move |pulse| sockets_task::run(&theirs, pulse, &written))?;
+    let (outliers, outliers_inbox) = pollable::channel().context("cannot make an eventfd")?;
     let task = DatapathTask::new(
         shared.clone(),
         datapath,
         network.clone(),
         arrivals,
         recorder.clone(),
-        Followers { rebinder, flow_keepers, pods },
+        Followers { rebinder, flow_keepers, pods, outliers },
     );
     if settings.socket_lb == SocketLb::Auto {
         let (theirs, datapath, events) = (shared.clone(), mailbox.clone(), recorder.clone());
         status.tasks.spawn(Task::Pods, move |pulse| {
             pods_task::run(&theirs, &pods_inbox, &datapath, &events, pulse)
+        })?;
+    }
+    if settings.outlier_detection != OutlierDetection::Off {
+        let (theirs, datapath, events) = (shared.clone(), mailbox.clone(), recorder.clone());
+        status.tasks.spawn(Task::Outliers, move |pulse| {
+            outliers_task::run(&theirs, &outliers_inbox, &datapath, &events, pulse)
         })?;
     }
     let theirs = mailbox.clone();

@@ -151,7 +151,9 @@ impl NodeReporter {
         let (unavailable, reason, message) = match standing {
             Standing::Undecided => return None,
             Standing::Verified => (false, "Verified", "socklb has verified its datapath"),
-            Standing::Failing { reason, message } => (true, *reason, message.as_str()),
+            Standing::Failing { reason, message } | Standing::Unreached { reason, message } => {
+                (true, *reason, message.as_str())
+            }
         };
         let continued = node.condition.as_ref().filter(|old| old.unavailable == unavailable);
         let may_reword = self.last_written.is_none_or(|at| at.elapsed() > REWORD_INTERVAL);

@@ -77,6 +77,7 @@ impl NodeView {
             Topology::new(&self.network, &settings.network, node.map(|it| &*it.primary));
         topology.host_sockets_only = settings.socket_lb.host_only(plan, &topology);
         topology.paths_by_pod = settings.socket_lb == SocketLb::Auto;
+        topology.outlier_detection = settings.outlier_detection;
         topology.pod_ranges = rules.pod_ranges(node.map(|it| &*it.pod_cidrs));
         if let Some(ranges) = &self.service_ranges {
             // A lone address may be a ClusterIP that a local DNS cache has taken.

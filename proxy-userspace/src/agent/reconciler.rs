@@ -11,7 +11,7 @@ use crate::{
     cluster::{backoff::Backoff, facts::Change},
     datapath::{Backlog, WriteError},
     health::observations::Failure,
-    plan::{Plan, Problem, Target, Trigger},
+    plan::{Interest, OutliersByService, Plan, PoolUpdate, Problem, Target, Trigger},
 };
 
 /// How long complete lists wait for the Node, whose zone decides their hints. Longer than a retry.
@@ -42,6 +42,7 @@ enum Phase {
 pub struct Progress {
     pub new_problems: Vec<Problem>,
     pub triggers: Vec<Trigger>,
+    pub pools: Vec<PoolUpdate>,
     /// The UDP frontends that the plan has changed, whether or not they are written yet.
     pub udp_frontends: Vec<Frontend>,
     /// How many frontends were written in place, if all of them were, and when that was done.
@@ -103,6 +104,14 @@ impl Reconciler {
         self.plan.apply(change);
     }
 
+    pub fn watch_pools(&mut self, interest: Interest) {
+        self.plan.watch_pools(interest);
+    }
+
+    pub fn set_outliers(&mut self, outliers: OutliersByService) {
+        self.plan.set_outliers(outliers);
+    }
+
     /// The node's interfaces or addresses need writing.
     pub fn topology_changed(&mut self, since: Instant) {
         self.backlog.add_node(since);
@@ -161,6 +170,7 @@ impl Reconciler {
         Progress {
             new_problems: settled.new_problems,
             triggers: settled.triggers,
+            pools: settled.pools,
             udp_frontends,
             ..Progress::default()
         }

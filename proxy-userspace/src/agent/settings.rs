@@ -3,6 +3,7 @@
 use std::{net::SocketAddr, path::PathBuf, time::Duration};
 
 use ipnet::IpNet;
+use proxy_common::OutlierDetection;
 
 use super::{node_reporter::TaintPolicy, socket_lb::SocketLb, termination_log::TerminationLog};
 use crate::{
@@ -31,6 +32,7 @@ pub struct Settings {
     pub limit: Size,
     pub flows: FlowLimit,
     pub socket_lb: SocketLb,
+    pub outlier_detection: OutlierDetection,
     pub network: NetworkSettings,
     /// `None` allows every externalIP.
     pub external_ip_ranges: Option<Box<[IpNet]>>,

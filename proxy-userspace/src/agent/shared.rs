@@ -7,6 +7,7 @@ use arc_swap::ArcSwap;
 use super::settings::Settings;
 use crate::{
     health::{metrics::Metrics, status::Status},
+    outliers::OutlierReport,
     pod_paths::PodReport,
 };
 
@@ -15,4 +16,5 @@ pub struct Shared {
     pub status: Arc<Status>,
     pub metrics: Arc<Metrics>,
     pub pods: ArcSwap<Vec<PodReport>>,
+    pub outliers: ArcSwap<Vec<OutlierReport>>,
 }

@@ -16,6 +16,7 @@ use crate::{
     control::{self, AgentReport, Query},
     datapath::{HookReading, Inspection, Position},
     host::topology::Role,
+    outliers::OutlierReport,
     plan::{
         describe::{Account, Directory, EndpointAccount, Leads, Rule, Skipped, Subject},
         service_key,
@@ -77,6 +78,8 @@ struct Story {
     kernel: Option<Leads>,
     /// `None` if the agent cannot say, or no Service has this frontend.
     api: Option<Account>,
+    /// Its backends that do not answer.
+    outliers: Vec<OutlierReport>,
     problems: Vec<String>,
 }
 
@@ -101,8 +104,8 @@ impl Explain {
         let service = targets.values().next().map(|it| Set::service(it.service_port));
         let wanted =
             service.and_then(|it| datapath.wanted_path(it)).filter(|_| datapath.paths_by_pod());
-        let known =
-            control::ask::<AgentReport>(&Query::Report).map(|it| it.pods).unwrap_or_default();
+        let report = control::ask::<AgentReport>(&Query::Report);
+        let (known, outliers) = report.map(|it| (it.pods, it.outliers)).unwrap_or_default();
         let pods = if targets.is_empty() { Vec::new() } else { pods::towards(known, wanted) };
         let by_packets = match wanted {
             Some(path) => path == Path::Packet,
@@ -121,6 +124,8 @@ impl Explain {
             !frontends.iter().any(|it| it.frontend == *name && it.kernel.is_some())
         });
         frontends.extend(kernel.into_iter().map(|(name, found)| tell(name, Some(found), None)));
+
+        frontends.iter_mut().for_each(|story| story.add_outliers(&outliers));
 
         if matches!(self.topic, Topic::Address(to) if to.ip().is_loopback()) {
             for story in &mut frontends {
@@ -224,7 +229,18 @@ impl Story {
         {
             problems.push(format!("{frontend} has no backend for some clients"));
         }
-        Self { frontend, host, pod, outside, kernel, api, problems }
+        Self { frontend, host, pod, outside, kernel, api, outliers: Vec::new(), problems }
+    }
+
+    fn add_outliers(&mut self, all: &[OutlierReport]) {
+        let Some(account) = &self.api else { return };
+        let is_its = |outlier: &&OutlierReport| {
+            outlier.service == account.service
+                && self.frontend.ends_with(&outlier.protocol)
+                && account.endpoints.iter().any(|endpoint| endpoint.address == outlier.backend)
+        };
+        self.outliers = all.iter().filter(is_its).cloned().collect();
+        self.problems.extend(self.outliers.iter().map(ToString::to_string));
     }
 }
 
@@ -315,7 +331,7 @@ impl Explanation {
             ));
         }
         self.problems.iter().for_each(|problem| page.line(format!("FAIL: {problem}")));
-        for Story { frontend, host, pod, outside, api, .. } in &self.frontends {
+        for Story { frontend, host, pod, outside, api, outliers, .. } in &self.frontends {
             let owner = api
                 .as_ref()
                 .map(|it| format!(": {} of {}, port {:?}", it.kind, it.service, it.port_name));
@@ -324,7 +340,7 @@ impl Explanation {
                 .map(|(who, fate)| [who.into(), fate.clone()]);
             let left_out = api.iter().flat_map(|it| &it.endpoints).filter_map(|endpoint| {
                 let rule = match (endpoint.left_out, endpoint.left_out_for_outside) {
-                    (None, None) => return None,
+                    (None, None) | (Some(Rule::Ejected), Some(Rule::Ejected)) => return None,
                     (Some(rule), Some(other)) if rule == other => rule.as_str().to_owned(),
                     (inside, outside) => {
                         let sides =
@@ -336,7 +352,9 @@ impl Explanation {
                 };
                 Some(["left out".into(), format!("{}: {rule}", endpoint.address)])
             });
-            page.table(2, fates.into_iter().chain(left_out));
+            let outliers = (outliers.iter())
+                .map(|it| [it.state.as_str().into(), format!("{}: {}", it.backend, it.counts)]);
+            page.table(2, fates.into_iter().chain(left_out).chain(outliers));
         }
         if self.pods.iter().any(|pod| !pod.plain) {
             pods::write(page, &self.pods);

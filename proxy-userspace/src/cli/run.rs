@@ -1,9 +1,14 @@
 use std::{path::PathBuf, time::Duration};
 
 use anyhow::Result;
-use clap::{ArgAction, Args, value_parser};
+use clap::{
+    ArgAction, Args,
+    builder::{PossibleValuesParser, TypedValueParser},
+    value_parser,
+};
 use ipnet::IpNet;
 use procfs::{Current as _, Meminfo};
+use proxy_common::OutlierDetection;
 use tracing::warn;
 
 use super::{
@@ -13,6 +18,7 @@ use super::{
 };
 use crate::{
     agent::{self, Settings, SocketLb, Source, TaintPolicy, TerminationLog},
+    cluster::facts::Annotation,
     datapath::FlowLimit,
     host::{
         node_ports::{AddressRule, NodePortAddresses},
@@ -58,6 +64,10 @@ pub struct Run {
     /// Whose sockets are balanced inside connect(). The rest take the packet path
     #[arg(long, value_name = "MODE", default_value = "auto")]
     socket_lb: SocketLb,
+
+    /// What to do about a backend that does not answer this node's clients
+    #[arg(long, value_name = "MODE", default_value = "eject", value_parser = outlier_detection())]
+    outlier_detection: OutlierDetection,
 
     /// How long a change, a failure or a stuck task may last before the agent counts as dead
     #[arg(long, value_name = "DURATION", default_value = "30s", value_parser = health_timeout)]
@@ -136,11 +146,17 @@ impl Run {
             },
             external_ip_ranges: self.external_ip_ranges,
             socket_lb: self.socket_lb,
+            outlier_detection: self.outlier_detection,
             taint: TaintPolicy { enabled: self.taint_node, key: self.taint.taint_key },
             termination_log,
         };
         match agent::run(settings)? {}
     }
+}
+
+fn outlier_detection() -> impl TypedValueParser<Value = OutlierDetection> {
+    PossibleValuesParser::new(OutlierDetection::ALL.map(OutlierDetection::as_str))
+        .map(|word| Annotation::parse(Some(&word)).value().unwrap_or_default())
 }
 
 fn ranges(text: &str) -> Result<Box<[IpNet]>, String> {

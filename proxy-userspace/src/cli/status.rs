@@ -15,6 +15,7 @@ use crate::{
     control::{self, AgentReport, CheckReport, Query, Unanswered},
     datapath::{HookReading, Inspection, Position},
     host::{clock, topology::Role},
+    outliers::OutlierReport,
     pod_paths::PodReport,
 };
 
@@ -44,6 +45,7 @@ struct Summary {
     warnings: Vec<String>,
     modes: Value,
     pods: Vec<PodReport>,
+    outliers: Vec<OutlierReport>,
     datapath: Option<Reading>,
 }
 
@@ -104,8 +106,9 @@ impl Status {
             check("kernel", kernel, "the datapath is hooked and holds the Services".into()),
             check("agent", agent, running),
         ];
-        let (agents, warnings, modes, pods) =
-            report.map(|it| (it.checks, it.warnings, it.modes, it.pods)).unwrap_or_default();
+        let (agents, warnings, modes, pods, outliers) = report
+            .map(|it| (it.checks, it.warnings, it.modes, it.pods, it.outliers))
+            .unwrap_or_default();
         checks.extend(agents);
 
         // A drain is no fault of the proxy's.
@@ -113,8 +116,9 @@ impl Status {
             checks.iter().filter(|it| !it.ok && it.name != "node").map(|it| it.reason.clone()),
         );
         let verdict = if failures.is_empty() {
+            let but = if outliers.is_empty() { "" } else { ", but some backends do not answer" };
             checks.iter().find(|it| it.doubtful).map_or(
-                "this node serves Services, and follows their changes".into(),
+                format!("this node serves Services, and follows their changes{but}"),
                 |warning| {
                     format!("this node serves Services, but may be behind: {}", warning.reason)
                 },
@@ -129,6 +133,7 @@ impl Status {
             warnings,
             modes,
             pods,
+            outliers,
             datapath,
         };
         self.format.show(&summary, Summary::write)?;
@@ -235,6 +240,20 @@ impl Summary {
                 modes
                     .iter()
                     .map(|(name, it)| [name.clone(), text(&it["value"]), text(&it["reason"])]),
+            );
+        }
+        if !self.outliers.is_empty() {
+            page.section("Backends that do not answer");
+            page.table(
+                2,
+                self.outliers.iter().map(|it| {
+                    [
+                        it.state.as_str().into(),
+                        it.service.clone(),
+                        format!("{}/{}", it.backend, it.protocol),
+                        it.evidence.clone(),
+                    ]
+                }),
             );
         }
         pods::write(page, &self.pods);

@@ -42,6 +42,8 @@ pub struct Event {
     pub reason: &'static str,
     pub message: String,
     pub time: SystemTime,
+    /// Of the Events about one object that have the same, from whichever nodes, only the first is kept.
+    pub series: Option<u64>,
 }
 
 impl Event {
@@ -51,7 +53,7 @@ impl Event {
         reason: &'static str,
         message: String,
     ) -> Self {
-        Self { regarding, severity, reason, message, time: SystemTime::now() }
+        Self { regarding, severity, reason, message, time: SystemTime::now(), series: None }
     }
 }
 
@@ -136,10 +138,11 @@ async fn post(client: &Client, node_name: &str, event: &Event) -> kube::Result<(
     };
     // The same name on every try, so that a retry cannot post twice.
     let nanos = event.time.duration_since(SystemTime::UNIX_EPOCH).unwrap_or_default().as_nanos();
+    let suffix = event.series.map_or(nanos, u128::from);
     let stem = name[..name.floor_char_boundary(200)].trim_end_matches(['.', '-']);
     let time = humantime::format_rfc3339_seconds(event.time).to_string();
     let body = json!({
-        "metadata": {"name": format!("{stem}.{nanos:x}")},
+        "metadata": {"name": format!("{stem}.{suffix:x}")},
         "involvedObject": object,
         "type": match event.severity { Severity::Normal => "Normal", Severity::Warning => "Warning" },
         "reason": event.reason,

@@ -2,14 +2,16 @@
 
 use std::{
     fmt,
+    hash::BuildHasher as _,
     net::{IpAddr, SocketAddr},
+    num::NonZeroU32,
     sync::Arc,
     time::SystemTime,
 };
 
-use foldhash::HashSet;
+use foldhash::{HashSet, quality::FixedState};
 use ipnet::IpNet;
-use proxy_common::{Family, Path, Protocol};
+use proxy_common::{Family, OutlierDetection, Path, Protocol};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, PartialOrd, Ord)]
 pub enum Kind {
@@ -88,17 +90,54 @@ impl<T> Annotation<T> {
     }
 }
 
-impl Annotation<Path> {
-    pub const NAME: &str = "socklb/path";
+/// The value of one of our annotations.
+pub trait Annotated: Copy + PartialEq + 'static {
+    const NAME: &str;
+    const VALUES: &[Self];
 
+    fn word(self) -> &'static str;
+}
+
+impl Annotated for Path {
+    const NAME: &str = "socklb/path";
+    const VALUES: &[Self] = &Self::ALL;
+
+    fn word(self) -> &'static str {
+        self.as_str()
+    }
+}
+
+impl Annotated for OutlierDetection {
+    const NAME: &str = "socklb/outlier-detection";
+    const VALUES: &[Self] = &Self::ALL;
+
+    fn word(self) -> &'static str {
+        self.as_str()
+    }
+}
+
+impl<T: Annotated> Annotation<T> {
     pub fn parse(written: Option<&str>) -> Self {
-        let known = |text| Path::ALL.into_iter().find(|path| path.as_str() == text);
+        let known = |text| T::VALUES.iter().copied().find(|value| value.word() == text);
         written.map_or(Self::Absent, |text| known(text).map_or(Self::NotUnderstood, Self::Says))
     }
 
     pub fn complaint(self) -> Option<String> {
-        (self == Self::NotUnderstood)
-            .then(|| format!("its annotation {} is ignored; write socket or packet", Self::NAME))
+        (self == Self::NotUnderstood).then(|| {
+            let words = Vec::from_iter(T::VALUES.iter().map(|value| value.word()));
+            format!("its annotation {} is ignored; write {}", T::NAME, words.join(" or "))
+        })
+    }
+}
+
+/// A hash that stands for a name or a UID which is only ever compared.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, PartialOrd, Ord)]
+pub struct Fingerprint(NonZeroU32);
+
+impl Fingerprint {
+    pub fn of(text: &str) -> Self {
+        let hash = FixedState::default().hash_one(text) as u32;
+        Self(NonZeroU32::new(hash).unwrap_or(NonZeroU32::MIN))
     }
 }
 
@@ -126,11 +165,18 @@ pub struct Service {
     pub affinity_seconds: u32,
     /// For the pods that dial it.
     pub path: Annotation<Path>,
+    pub outlier_detection: Annotation<OutlierDetection>,
     /// `None` if it has only its ClusterIPs.
     pub exposure: Option<Box<Exposure>>,
 }
 
 impl Service {
+    /// What is wrong with its annotations.
+    pub fn complaint(&self) -> Option<String> {
+        let complaints = [self.path.complaint(), self.outlier_detection.complaint()];
+        complaints.into_iter().flatten().reduce(|first, next| format!("{first}. Also, {next}"))
+    }
+
     /// Its externalIPs and load balancer addresses.
     pub fn external_addresses(&self) -> impl Iterator<Item = IpAddr> {
         self.exposure.iter().flat_map(|it| it.external_ips.iter().chain(&it.balancer_ips)).copied()
@@ -167,6 +213,10 @@ pub struct Endpoint {
     pub serving: bool,
     pub terminating: bool,
     pub local: bool,
+    /// Of its node's name.
+    pub node: Option<Fingerprint>,
+    /// Of its pod's UID, which tells a new pod from the last one at that address.
+    pub pod: Option<Fingerprint>,
     pub node_hint: Hint,
     /// Kept by name, because this node's zone can change.
     pub zone_hints: Option<Box<ZoneHints>>,

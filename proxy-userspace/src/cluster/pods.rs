@@ -8,7 +8,7 @@ use serde::Deserialize;
 
 use super::{
     decode::{self, Encoded, Encoding, Identity, Selector, Watched},
-    facts::{Annotation, Kind, Name},
+    facts::{Annotated as _, Annotation, Kind, Name},
 };
 
 /// The annotations and labels that a mesh puts on a pod whose connections it intercepts, each with
@@ -74,7 +74,7 @@ impl Watched for Pod {
         let pod = Self {
             uid: metadata.uid.as_str().into(),
             uid_on_node: annotation(MIRROR).filter(is_hash).unwrap_or(&metadata.uid).into(),
-            path: Annotation::parse(annotation(Annotation::NAME)),
+            path: Annotation::parse(annotation(Path::NAME)),
             mesh: MESH_MARKS.into_iter().find(has_mark).map(|(.., mesh)| mesh),
         };
         let name = Name::new(&metadata.namespace, &metadata.name);

@@ -17,6 +17,7 @@ use super::{
     },
     bpf::{
         loader,
+        map::{MapSpec, Maps},
         pins::{Busy, PinDir},
         program::Hook,
     },
@@ -25,8 +26,9 @@ use super::{
     holding::{Holding, Owned},
     install::{self, Contents, Installer},
     instance::Instance,
-    live::{PODS, SIGHTINGS, UdpMaps},
+    live::{BACKEND_STATS, COUNTERS, PODS, PORT_FILTER, SIGHTINGS, SUSPECTS, UdpMaps},
     pod_table::PodTable,
+    stats_table::StatsTable,
     succession,
     tables::{
         backlog::Backlog,
@@ -55,7 +57,9 @@ pub struct Datapath {
     /// The id of the `flow_control` map that a keeper has been made for.
     kept_flows: Option<u32>,
     /// The ids of the maps that a [`PodTable`] has been made for.
-    kept_pods: Option<(u32, u32)>,
+    kept_pods: Option<[u32; 2]>,
+    /// The same for a [`StatsTable`].
+    kept_stats: Option<[u32; 4]>,
     canary: Canary,
     holding: Holding,
 }
@@ -101,6 +105,7 @@ impl Datapath {
             flows,
             kept_flows: None,
             kept_pods: None,
+            kept_stats: None,
             canary: Canary::new(),
             holding,
         };
@@ -201,15 +206,20 @@ impl Datapath {
 
     /// The pods' table, once. The first release's datapath has none.
     pub fn take_pod_table(&mut self) -> Result<Option<PodTable>> {
-        let Some(Instance { live, .. }) = self.holding.instance() else { return Ok(None) };
-        let id = |spec| live.maps.get(spec).map(|map| map.id);
-        let ids = id(&PODS).zip(id(&SIGHTINGS));
-        if ids.is_none() || ids == self.kept_pods {
-            return Ok(None);
+        open_once(&self.holding, [&PODS, &SIGHTINGS], &mut self.kept_pods, PodTable::open)
+    }
+
+    /// The same for the backends' statistics.
+    pub fn take_stats_table(&mut self) -> Result<Option<StatsTable>> {
+        let specs = [&BACKEND_STATS, &SUSPECTS, &PORT_FILTER, &COUNTERS];
+        open_once(&self.holding, specs, &mut self.kept_stats, StatsTable::open)
+    }
+
+    /// Keeps the ejections in force for a few more seconds, if they are this agent's.
+    pub fn renew_ejections(&mut self) {
+        if let Holding::Owned(owned) = &mut self.holding {
+            owned.keeper.renew_ejections(&mut owned.instance.tables);
         }
-        let table = PodTable::open(&live.maps)?;
-        self.kept_pods = ids;
-        Ok(Some(table))
     }
 
     /// These pods' CNI plugins are done, so their interfaces need not wait to be hooked.
@@ -359,4 +369,21 @@ impl Datapath {
     pub fn counter(&self, counter: Counter) -> Option<u64> {
         self.holding.instance()?.live.counter(counter)
     }
+}
+
+/// Opens the live maps in `specs`, unless one is missing or they are still those in `kept`.
+fn open_once<T, const N: usize>(
+    holding: &Holding,
+    specs: [&MapSpec; N],
+    kept: &mut Option<[u32; N]>,
+    open: impl FnOnce(&Maps) -> Result<T>,
+) -> Result<Option<T>> {
+    let Some(Instance { live, .. }) = holding.instance() else { return Ok(None) };
+    let ids = specs.map(|spec| live.maps.get(spec).map_or(0, |map| map.id));
+    if ids.contains(&0) || *kept == Some(ids) {
+        return Ok(None);
+    }
+    let opened = open(&live.maps)?;
+    *kept = Some(ids);
+    Ok(Some(opened))
 }

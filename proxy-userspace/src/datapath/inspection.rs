@@ -104,7 +104,7 @@ impl Inspection {
         let read = |(frontend, _): (Frontend, u32)| Some((frontend, tables.target(&frontend)?));
         Ok(frontends
             .into_iter()
-            .filter(|(it, _)| *it != Frontend::CANARY)
+            .filter(|(it, _)| *it != Frontend::CANARY && !it.is_fallback())
             .filter_map(read)
             .collect())
     }

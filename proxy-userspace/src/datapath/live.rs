@@ -7,8 +7,8 @@ use std::{fs, io, os::fd::AsRawFd, path::Path};
 use anyhow::{Context as _, Result};
 use aya::maps::{self, MapData, MapType};
 use proxy_common::{
-    Affinity, AffinityKey, ConnectedUdp, Counter, FragmentKey, FragmentRoute, Host, Peer, PeerSlot,
-    PodKey, PodRecord, Routes, Tracer,
+    Affinity, AffinityKey, BackendKey, BackendStats, ConnectedUdp, Counter, FragmentKey,
+    FragmentRoute, Host, Peer, PeerSlot, PodKey, PodRecord, Routes, Tracer,
 };
 use tracing::warn;
 
@@ -34,16 +34,22 @@ const UDP_SOCKETS: MapSpec =
     MapSpec::new::<u64, ConnectedUdp>("udp_sockets", "udp_sockets_v1", MapType::Hash);
 const REBINDING: MapSpec = MapSpec::new::<u32, u64>("rebinding", "moving_v1", MapType::Array);
 pub const HOST: MapSpec = MapSpec::new::<u32, Host>("host", "host_v1", MapType::Array);
-const COUNTERS: MapSpec = MapSpec::new::<u32, u64>("counters", "counters_v1", MapType::PerCpuArray);
+pub const COUNTERS: MapSpec =
+    MapSpec::new::<u32, u64>("counters", "counters_v1", MapType::PerCpuArray);
 pub const TRACER: MapSpec = MapSpec::new::<u32, Tracer>("tracer", "tracer_v1", MapType::Array);
 pub const TRACES: MapSpec = MapSpec::new::<(), ()>("traces", "traces_v1", MapType::RingBuf);
 pub const PODS: MapSpec = MapSpec::new::<PodKey, PodRecord>("pods", "pods_v1", MapType::Hash);
 pub const SIGHTINGS: MapSpec =
     MapSpec::new::<(), ()>("sightings", "sightings_v1", MapType::RingBuf);
+pub const BACKEND_STATS: MapSpec =
+    MapSpec::new::<BackendKey, BackendStats>("backend_stats", "backend_stats_v1", MapType::Hash);
+pub const SUSPECTS: MapSpec = MapSpec::new::<(), ()>("suspects", "suspects_v1", MapType::RingBuf);
+pub const PORT_FILTER: MapSpec =
+    MapSpec::new::<u32, u64>("port_filter", "port_filter_v1", MapType::Array);
 /// aya-log's ring buffer. Pinned, it keeps what is logged while no agent runs.
 const LOG: MapSpec = MapSpec::new::<(), ()>("AYA_LOGS", "AYA_LOGS_v1", MapType::RingBuf);
 
-pub const ALL: [&MapSpec; 20] = [
+pub const ALL: [&MapSpec; 23] = [
     &flows::FLOWS,
     &flows::INDEX,
     &flows::FILTER,
@@ -63,10 +69,13 @@ pub const ALL: [&MapSpec; 20] = [
     &TRACES,
     &PODS,
     &SIGHTINGS,
+    &BACKEND_STATS,
+    &SUSPECTS,
+    &PORT_FILTER,
     &LOG,
 ];
 /// Those that are large even when empty.
-pub const LARGE: [&MapSpec; 4] = [&AFFINITY, &FRAGMENTS, &PEER_CACHE, &UDP_SOCKETS];
+pub const LARGE: [&MapSpec; 5] = [&AFFINITY, &BACKEND_STATS, &FRAGMENTS, &PEER_CACHE, &UDP_SOCKETS];
 
 /// Removes the pins that a fresh datapath cannot use. aya would reuse them without a look.
 pub fn drop_unusable(pins: &PinDir) -> Result<()> {
@@ -158,7 +167,11 @@ impl Live {
     }
 
     pub fn counter(&self, counter: Counter) -> Option<u64> {
-        let per_cpu = self.counters.as_ref()?.get(&(counter as u32), 0).ok()?;
-        Some(per_cpu.iter().copied().fold(0, u64::wrapping_add))
+        total(self.counters.as_ref()?, counter as u32)
     }
+}
+
+/// One of `counters`, over all CPUs.
+pub fn total(counters: &maps::PerCpuArray<MapData, u64>, index: u32) -> Option<u64> {
+    Some(counters.get(&index, 0).ok()?.iter().copied().fold(0, u64::wrapping_add))
 }

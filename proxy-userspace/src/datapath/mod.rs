@@ -13,6 +13,7 @@ mod install;
 mod instance;
 mod live;
 mod pod_table;
+mod stats_table;
 mod succession;
 mod tables;
 mod tracer;
@@ -38,6 +39,7 @@ pub use self::{
     inspection::{HookReading, Inspection},
     live::UdpMaps,
     pod_table::PodTable,
+    stats_table::StatsTable,
     tables::{backlog::Backlog, writer::WriteError},
     tracer::{TraceFilter, Tracing},
 };

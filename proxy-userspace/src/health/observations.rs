@@ -61,10 +61,24 @@ pub struct DatapathStatus {
     pub modes: Modes,
 }
 
+/// Whether this node's clients get through to backends.
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
+pub enum Reach {
+    #[default]
+    Unobserved,
+    Unrefuted,
+    /// `reason` is for the Node's condition.
+    Lost {
+        reason: &'static str,
+        message: String,
+    },
+}
+
 #[derive(Clone, Debug, Default)]
 pub struct Observations {
     pub datapath: DatapathStatus,
     pub watches_down: Vec<Failure>,
     pub draining: bool,
+    pub reach: Reach,
     pub stuck: Option<String>,
 }

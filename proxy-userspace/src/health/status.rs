@@ -12,7 +12,7 @@ use std::{
 use arc_swap::{ArcSwap, ArcSwapOption};
 
 use super::{
-    observations::{DatapathStatus, Failure, Mode, Observations},
+    observations::{DatapathStatus, Failure, Mode, Observations, Reach},
     tasks::Tasks,
     verdict::Verdict,
     wanted_ports::ServicePorts,
@@ -31,6 +31,8 @@ pub struct Status {
     pod_trouble: ArcSwapOption<String>,
     flow_trouble: ArcSwapOption<String>,
     firewall: ArcSwap<Vec<String>>,
+    outlier_warnings: ArcSwap<Vec<String>>,
+    reach: ArcSwap<Reach>,
 }
 
 fn unopened(kind: Kind) -> Failure {
@@ -51,6 +53,8 @@ impl Status {
             pod_trouble: ArcSwapOption::empty(),
             flow_trouble: ArcSwapOption::empty(),
             firewall: ArcSwap::default(),
+            outlier_warnings: ArcSwap::default(),
+            reach: ArcSwap::default(),
         }
     }
 
@@ -96,11 +100,20 @@ impl Status {
         self.firewall.store(Arc::new(warnings));
     }
 
+    pub fn post_outlier_warnings(&self, warnings: Vec<String>) {
+        self.outlier_warnings.store(Arc::new(warnings));
+    }
+
+    pub fn post_reach(&self, reach: Reach) {
+        self.reach.store(Arc::new(reach));
+    }
+
     pub fn verdict(&self) -> Verdict {
         let mut datapath = DatapathStatus::clone(&self.datapath.load());
         datapath.warnings.extend(self.service_ports.warning());
         datapath.warnings.extend(self.flow_trouble.load().as_deref().cloned());
         datapath.warnings.extend(self.firewall.load().iter().cloned());
+        datapath.warnings.extend(self.outlier_warnings.load().iter().cloned());
         datapath.modes.udp_following = self.udp_following.load().as_deref().cloned();
         datapath.modes.pod_paths = self.pod_paths.load().as_deref().cloned();
         let modes = datapath.modes.udp_following.iter().chain(&datapath.modes.pod_paths);
@@ -114,6 +127,7 @@ impl Status {
                 .filter_map(|it| it.load().as_deref().cloned())
                 .collect(),
             draining: self.draining.load(Ordering::Relaxed),
+            reach: Reach::clone(&self.reach.load()),
             stuck: self.tasks.stuck(self.timeout),
         };
         Verdict::new(observations, Instant::now(), self.timeout)

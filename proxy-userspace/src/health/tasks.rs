@@ -30,10 +30,12 @@ pub enum Task {
     Flows,
     /// Gives each pod its path.
     Pods,
+    /// Ejects dead backends.
+    Outliers,
 }
 
 impl Task {
-    const ALL: [Self; 7] = [
+    const ALL: [Self; 8] = [
         Self::Datapath,
         Self::Cluster,
         Self::Health,
@@ -41,6 +43,7 @@ impl Task {
         Self::Sockets,
         Self::Flows,
         Self::Pods,
+        Self::Outliers,
     ];
 
     fn name(self) -> &'static str {
@@ -52,6 +55,7 @@ impl Task {
             Self::Sockets => "sockets",
             Self::Flows => "flows",
             Self::Pods => "pods",
+            Self::Outliers => "outliers",
         }
     }
 }

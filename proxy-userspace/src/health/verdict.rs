@@ -2,7 +2,7 @@
 
 use std::time::{Duration, Instant};
 
-use super::observations::{Failure, Modes, Observations};
+use super::observations::{Failure, Modes, Observations, Reach};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Check {
@@ -14,6 +14,7 @@ pub enum Check {
     Synced,
     Api,
     Node,
+    Reach,
 }
 
 impl Check {
@@ -27,6 +28,7 @@ impl Check {
             Self::Synced => "synced",
             Self::Api => "api",
             Self::Node => "node",
+            Self::Reach => "reach",
         }
     }
 }
@@ -72,22 +74,29 @@ pub enum Standing {
         reason: &'static str,
         message: String,
     },
+    /// The datapath is verified, and gets no client through. That can have a cause that all nodes
+    /// share, so it brings no taint.
+    Unreached {
+        reason: &'static str,
+        message: String,
+    },
 }
 
 #[derive(Clone, Debug)]
 pub struct Verdict {
-    pub findings: [Finding; 8],
+    pub findings: [Finding; 9],
     pub generation: u64,
     /// The age of the oldest change not yet in the kernel, or of the last confirmation if older.
     pub generation_age: Duration,
     pub committed: Option<Instant>,
     pub warnings: Vec<String>,
     pub modes: Modes,
+    reach: Reach,
 }
 
 impl Verdict {
     pub fn new(seen: Observations, now: Instant, timeout: Duration) -> Self {
-        let Observations { datapath, watches_down, draining, stuck } = seen;
+        let Observations { datapath, watches_down, draining, reach, stuck } = seen;
         let age = |since: Instant| now.saturating_duration_since(since);
         let overdue = |since: Instant| age(since) > timeout;
         let limit = humantime::format_duration(timeout);
@@ -165,10 +174,20 @@ impl Verdict {
             }
             false => finding(Check::Node, &[], "the Node is not being drained"),
         };
+        let reaches = match &reach {
+            Reach::Unobserved => {
+                finding(Check::Reach, &[], "not checked, since no traffic is observed")
+            }
+            Reach::Unrefuted => {
+                finding(Check::Reach, &[], "no traffic shows this node to be cut off from backends")
+            }
+            Reach::Lost { message, .. } => finding(Check::Reach, &[Probe::Healthz], message),
+        };
 
         let oldest = datapath.waiting.iter().map(|it| it.since).chain(datapath.confirmed).min();
         Self {
-            findings: [tasks, generation, attach, tables, canary, synced, api, node],
+            findings: [tasks, generation, attach, tables, canary, synced, api, node, reaches],
+            reach,
             generation: datapath.generation,
             generation_age: oldest.map(age).unwrap_or_default(),
             committed: datapath.committed,
@@ -205,11 +224,15 @@ impl Verdict {
         ];
         let lasting =
             followed.iter().find(|(check, _)| self.finding(*check).fails.contains(&Probe::Livez));
-        if let Some(&(check, reason)) = lasting {
+        let message = |check: Check| {
             let cause = &self.finding(check).reason;
-            let message =
-                format!("{cause}. See the {} check in socklb's docs/health.md", check.name());
-            return Standing::Failing { reason, message };
+            format!("{cause}. See the {} check in socklb's docs/health.md", check.name())
+        };
+        if let Some(&(check, reason)) = lasting {
+            return Standing::Failing { reason, message: message(check) };
+        }
+        if let Reach::Lost { reason, .. } = self.reach {
+            return Standing::Unreached { reason, message: message(Check::Reach) };
         }
         let fine = self.finding(Check::Synced).is_ok() && self.proxy_passes(Probe::Healthz);
         if fine { Standing::Verified } else { Standing::Undecided }
@@ -243,6 +266,7 @@ mod tests {
         ("a short outage", |it, ago| it.watches_down.extend(ago(29)), [200, 200, 200], "verified"),
         ("a long outage", |it, ago| it.watches_down.extend(ago(3600)), [200, 200, 503], "verified"),
         ("draining", |it, _| it.draining = true, [200, 503, 200], "verified"),
+        ("cut off", |it, _| it.reach = Reach::Lost { reason: "NoRoute", message: "why".into() }, [200, 503, 200], "NoRoute"),
         ("a stuck task", |it, _| it.stuck = Some("stuck".into()), [503, 503, 503], "TaskStuck"),
     ];
 
@@ -268,7 +292,7 @@ mod tests {
             let told = match verdict.standing() {
                 Standing::Verified => "verified",
                 Standing::Undecided => "undecided",
-                Standing::Failing { reason, .. } => reason,
+                Standing::Failing { reason, .. } | Standing::Unreached { reason, .. } => reason,
             };
             assert_eq!(told, *standing, "{name}");
             assert!(

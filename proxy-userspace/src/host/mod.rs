@@ -5,6 +5,7 @@ pub mod cgroup;
 pub mod clock;
 pub mod conntrack;
 pub mod conntrack_limits;
+pub mod forwarding;
 pub mod kube_proxy;
 pub mod listener;
 pub mod nat;

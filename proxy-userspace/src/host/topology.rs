@@ -3,7 +3,7 @@
 use std::{cmp::Reverse, collections::BTreeMap, net::IpAddr, ops::RangeInclusive};
 
 use ipnet::IpNet;
-use proxy_common::{Address, AddressRange, Family, Interface, Timeouts};
+use proxy_common::{Address, AddressRange, Family, Interface, OutlierDetection, Timeouts};
 
 use super::{
     nat::{self, NatRules},
@@ -115,6 +115,7 @@ pub struct Topology {
     pub host_sockets_only: Option<bool>,
     /// Whether that is only the default, for pods that the agent has not decided on.
     pub paths_by_pod: bool,
+    pub outlier_detection: OutlierDetection,
     /// By device and subnet, the address to masquerade to.
     pub subnets: BTreeMap<(u32, IpNet), Address>,
     /// Where ClusterIPs come from, and the sources that count as pods. `None` keeps what is in the kernel.
@@ -246,6 +247,7 @@ impl Topology {
                 .collect(),
             host_sockets_only: None,
             paths_by_pod: false,
+            outlier_detection: OutlierDetection::default(),
             subnets: subnets.into_iter().take(2 * LIMIT).collect(),
             service_ranges: None,
             pod_ranges: settings.nat.pod_ranges(None),

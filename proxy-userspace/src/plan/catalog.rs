@@ -143,6 +143,10 @@ impl Catalog {
         self.services.iter().map(|(name, service)| (name, &**service))
     }
 
+    pub fn slices(&self) -> impl Iterator<Item = &Slice> {
+        self.slices.values().map(Arc::as_ref)
+    }
+
     pub fn slices_of(&self, service: &Name) -> Vec<&Slice> {
         self.owned
             .get(service)
@@ -174,6 +178,11 @@ impl Catalog {
 
     pub fn dirty(&self) -> impl Iterator<Item = &Name> {
         self.dirty.iter()
+    }
+
+    /// Has the Service planned again.
+    pub fn touch(&mut self, name: &Name) {
+        self.dirty.insert(name.clone());
     }
 
     pub fn take_dirty(&mut self) -> HashSet<Name> {

@@ -12,6 +12,7 @@ use super::{
     frontends::{FrontendKind, cluster_ports, frontends},
     guard::Refusal,
     key::service_key,
+    outliers::Outliers,
     planner::Plan,
     select::{self, Candidate},
     service,
@@ -104,6 +105,7 @@ pub enum Rule {
     Terminating,
     Policy,
     Hints,
+    Ejected,
 }
 
 impl Rule {
@@ -113,6 +115,7 @@ impl Rule {
             Self::Terminating => "terminating",
             Self::Policy => "not on this node, and the traffic policy is Local",
             Self::Hints => "its topology hints are for another node or zone",
+            Self::Ejected => "ejected",
         }
     }
 
@@ -121,11 +124,13 @@ impl Rule {
         candidate: &Candidate<'_>,
         chosen: &Backends,
         policy: TrafficPolicy,
+        is_ejected: bool,
     ) -> Option<Self> {
         let endpoint = candidate.endpoint;
         let is_usable = endpoint.ready || (endpoint.serving && endpoint.terminating);
         chosen.binary_search(&candidate.backend).err().map(|_| match policy {
             TrafficPolicy::Local if is_usable && !endpoint.local => Self::Policy,
+            _ if is_ejected => Self::Ejected,
             _ if endpoint.ready => Self::Hints,
             _ if endpoint.terminating => Self::Terminating,
             _ => Self::NotReady,
@@ -229,11 +234,14 @@ impl Plan {
             (FrontendKind::ClusterIp, _) | (_, None) => [service.internal_policy; 2],
             (_, Some(exposure)) => [TrafficPolicy::Cluster, exposure.policy],
         };
-        let chosen =
-            policies.map(|policy| select::eligible(&candidates, policy, self.catalog.zone()));
+        let outliers = Outliers::of(&self.outliers, name, service);
+        let is_ejected =
+            |it: &Candidate<'_>| outliers.is_some_and(|all| all.ejects(it, port.protocol));
+        let chosen = policies
+            .map(|policy| select::healthy(&candidates, policy, self.catalog.zone(), is_ejected));
         let endpoint = |it: &Candidate<'_>| {
             let [left_out, left_out_for_outside] =
-                [0, 1].map(|side| Rule::against(it, &chosen[side], policies[side]));
+                [0, 1].map(|side| Rule::against(it, &chosen[side], policies[side], is_ejected(it)));
             EndpointAccount { address: it.backend.socket_addr(), left_out, left_out_for_outside }
         };
         let rival = self.claims.owner(frontend).filter(|owner| *owner != name);
@@ -263,9 +271,7 @@ impl Plan {
 
 /// Why a port has no endpoint at all.
 fn lack(slices: &[&Slice], family: Family, port: &Port) -> String {
-    let label = |it: &Port| {
-        format!("{:?} ({})", it.name, if it.protocol == Protocol::Tcp { "TCP" } else { "UDP" })
-    };
+    let label = |it: &Port| format!("{:?} ({})", it.name, it.protocol.as_str());
     let slices = Vec::from_iter(slices.iter().filter(|it| it.family == family));
     let mut theirs = Vec::from_iter(
         slices.iter().filter(|it| !it.endpoints.is_empty()).flat_map(|it| &it.ports).map(label),

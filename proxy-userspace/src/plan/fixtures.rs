@@ -17,6 +17,8 @@ pub fn endpoint(text: &str) -> Endpoint {
         serving: true,
         terminating: false,
         local: false,
+        node: None,
+        pod: None,
         node_hint: Hint::Absent,
         zone_hints: None,
     };
@@ -59,6 +61,7 @@ pub fn service(host: u8) -> Service {
         internal_policy: TrafficPolicy::Cluster,
         affinity_seconds: 0,
         path: Default::default(),
+        outlier_detection: Default::default(),
         exposure: None,
     }
 }

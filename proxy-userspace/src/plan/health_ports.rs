@@ -4,11 +4,20 @@ use std::collections::{BTreeMap, HashMap, HashSet};
 
 use proxy_common::{Family, HealthPort};
 
+use super::{
+    catalog::Catalog,
+    frontends::cluster_ports,
+    outliers::{Outlier, Outliers},
+    service::candidates,
+};
 use crate::cluster::facts::{Name, Service, Slice};
 
 #[derive(Default)]
 pub struct HealthPorts {
     by_service: BTreeMap<Name, (u16, HealthPort)>,
+    /// For each family, how many of a port's local endpoints do not answer. It is not kept in the
+    /// kernel, so that it ends with the agent.
+    dead: HashMap<Name, [i32; 2]>,
     changed: bool,
 }
 
@@ -26,6 +35,33 @@ impl HealthPorts {
             None => self.by_service.remove(name),
         };
         self.changed |= old != planned;
+    }
+
+    /// Call it after [`Self::replan`].
+    pub fn count_dead(&mut self, name: &Name, catalog: &Catalog, outliers: Option<&Outliers>) {
+        let service = catalog.service(name).filter(|_| self.by_service.contains_key(name));
+        let dead = service.zip(outliers).map(|(service, outliers)| {
+            Family::ALL
+                .map(|family| dead_endpoints(service, &catalog.slices_of(name), family, outliers))
+        });
+        let old = match dead {
+            Some(dead) => self.dead.insert(name.clone(), dead),
+            None => self.dead.remove(name),
+        };
+        self.changed |= old != dead;
+    }
+
+    /// Takes the dead endpoints off the counts that the kernel has.
+    pub fn discount(&self, ports: &mut HashMap<u32, HealthPort>) {
+        for (name, dead) in &self.dead {
+            let port =
+                self.by_service.get(name).and_then(|(port, _)| ports.get_mut(&(*port).into()));
+            let counts =
+                port.into_iter().flat_map(|port| port.local_endpoints.iter_mut().zip(dead));
+            counts
+                .filter(|(count, _)| **count > 0)
+                .for_each(|(count, dead)| *count = (*count - dead).max(0));
+        }
     }
 
     pub fn take_changed(&mut self) -> bool {
@@ -51,4 +87,27 @@ fn answer(name: &Name, service: &Service, slices: &[&Slice]) -> HealthPort {
         addresses.len() as i32
     };
     HealthPort::new(&name.to_string(), &service.uid, Family::ALL.map(count))
+}
+
+/// A pod that only has one of its ports closed still counts, or the others would lose their traffic.
+fn dead_endpoints(
+    service: &Service,
+    slices: &[&Slice],
+    family: Family,
+    outliers: &Outliers,
+) -> i32 {
+    let (mut silent, mut refusing, mut open) = (HashSet::new(), HashSet::new(), HashSet::new());
+    for (address, port) in cluster_ports(service).filter(|(it, _)| Family::of(*it) == family) {
+        let candidates = candidates(slices, address, port);
+        for candidate in candidates.iter().filter(|it| it.endpoint.local && it.endpoint.ready) {
+            let pods = match outliers.get(candidate, port.protocol) {
+                Some(Outlier { refuses: true, .. }) => &mut refusing,
+                Some(_) => &mut silent,
+                None => &mut open,
+            };
+            pods.insert(candidate.endpoint.address);
+        }
+    }
+    silent.extend(refusing.difference(&open));
+    silent.len() as i32
 }

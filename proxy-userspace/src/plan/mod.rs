@@ -13,7 +13,9 @@ mod health_ports;
 mod key;
 pub mod mesh;
 mod options;
+mod outliers;
 mod planner;
+mod pools;
 mod problems;
 mod select;
 mod served;
@@ -26,7 +28,9 @@ mod tests;
 pub use self::{
     catalog::Trigger,
     key::service_key,
+    outliers::{Outlier, OutliersByService},
     planner::Plan,
+    pools::{Interest, Member, Pool, PoolUpdate, ServicePools},
     problems::{Problem, Trouble},
     size::Size,
     target::{Backends, Target},

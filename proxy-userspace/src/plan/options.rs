@@ -16,8 +16,12 @@ pub struct Options {
 
 impl Options {
     pub fn replan(&mut self, name: &Name, service: Option<&Service>) {
-        let path = service.and_then(|service| service.path.value());
-        let planned = path.map(|path| ServiceOptions { path: path as u8, ..Default::default() });
+        let options = |service: &Service| ServiceOptions {
+            path: service.path.value().map_or(0, |path| path as u8),
+            outlier_detection: service.outlier_detection.value().unwrap_or_default() as u8,
+            ..Default::default()
+        };
+        let planned = service.map(options).filter(|it| *it != ServiceOptions::default());
         let old = match planned {
             Some(planned) => self.by_service.insert(service_key(name), planned),
             None => self.by_service.remove(&service_key(name)),

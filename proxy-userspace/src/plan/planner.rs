@@ -15,12 +15,14 @@ use super::{
     health_ports::HealthPorts,
     mesh::ControlPlane,
     options::Options,
+    outliers::{Outliers, OutliersByService},
+    pools::{Interest, PoolUpdate, PoolWatch},
     problems::{self, Problem, Problems, Trouble},
     service::{ServicePlan, Stranded},
     size::Size,
     target::Target,
 };
-use crate::cluster::facts::{Change, Kind, Name};
+use crate::cluster::facts::{Change, Kind, Name, Service};
 
 /// What the kernel should hold.
 pub struct Plan {
@@ -34,6 +36,8 @@ pub struct Plan {
     stranded: Stranded,
     health_ports: HealthPorts,
     options: Options,
+    pub(super) outliers: OutliersByService,
+    pool_watch: PoolWatch,
     pub(super) claims: Claims,
     pub(super) problems: Problems,
 }
@@ -54,6 +58,7 @@ pub struct Settled {
     pub small_tables: bool,
     pub new_problems: Vec<Problem>,
     pub triggers: Vec<Trigger>,
+    pub pools: Vec<PoolUpdate>,
 }
 
 impl Plan {
@@ -67,6 +72,8 @@ impl Plan {
             stranded: Stranded::default(),
             health_ports: HealthPorts::default(),
             options: Options::default(),
+            outliers: OutliersByService::default(),
+            pool_watch: PoolWatch::default(),
             claims: Claims::default(),
             problems: Problems::default(),
         }
@@ -80,6 +87,27 @@ impl Plan {
 
     pub fn apply(&mut self, change: Change) {
         self.catalog.apply(change, &mut self.problems);
+    }
+
+    /// From now on, [`Self::settle`] returns the pools of these backends, and each change to them.
+    pub fn watch_pools(&mut self, interest: Interest) {
+        self.pool_watch
+            .set_interest(interest, &self.catalog, |name| !self.waiting.contains_key(name));
+    }
+
+    pub fn set_outliers(&mut self, outliers: OutliersByService) {
+        let old = std::mem::replace(&mut self.outliers, outliers);
+        for name in old.keys().chain(self.outliers.keys()) {
+            if old.get(name) != self.outliers.get(name) {
+                self.catalog.touch(name);
+            }
+        }
+    }
+
+    /// How many nodes have endpoints, which stands in for the cluster's size.
+    pub fn node_count(&self) -> usize {
+        let endpoints = self.catalog.slices().flat_map(|slice| &slice.endpoints);
+        foldhash::HashSet::from_iter(endpoints.filter_map(|endpoint| endpoint.node)).len()
     }
 
     /// Whether Services and slices have both been listed. Until then the plan says nothing.
@@ -131,6 +159,7 @@ impl Plan {
             small_tables: self.health_ports.take_changed() | self.options.take_changed(),
             new_problems: self.problems.take_new(),
             triggers: self.catalog.take_triggers(),
+            pools: self.pool_watch.take_updates(),
         }
     }
 
@@ -148,6 +177,19 @@ impl Plan {
 
     pub fn health_ports(&self) -> HashMap<u32, HealthPort> {
         self.health_ports.by_port()
+    }
+
+    /// Leaves in `ports` only the local endpoints that answer.
+    pub fn discount_dead_endpoints(&self, ports: &mut HashMap<u32, HealthPort>) {
+        self.health_ports.discount(ports);
+    }
+
+    /// The targets, and the fallbacks of those that have one: all that the tables hold.
+    pub fn entries(&self) -> impl Iterator<Item = (Frontend, &Target)> {
+        self.targets().flat_map(|(frontend, target)| {
+            let fallback = target.fallback.as_deref().map(|whole| (frontend.fallback(), whole));
+            fallback.into_iter().chain([(*frontend, target)])
+        })
     }
 
     pub fn service_options(&self) -> HashMap<u64, ServiceOptions> {
@@ -203,9 +245,10 @@ impl Plan {
         let unserved = service.and_then(|service| problems::unserved(&service.unserved_ports));
         self.problems.set(Trouble::TooLarge, Kind::Service, name, uid, too_large);
         self.problems.set(Trouble::UnservedProtocol, Kind::Service, name, uid, unserved);
-        let complaint = service.and_then(|service| service.path.complaint());
+        let complaint = service.and_then(Service::complaint);
         self.problems.set(Trouble::InvalidAnnotation, Kind::Service, name, uid, complaint);
 
+        self.pool_watch.replan(name, &self.catalog, fits);
         if !fits {
             self.waiting.insert(name.clone(), size);
             // It gives up the addresses that it no longer has, since another Service may get them.
@@ -223,11 +266,14 @@ impl Plan {
             self.health_ports.replan(name, service, || {
                 if serves { self.catalog.slices_of(name) } else { Vec::new() }
             });
+            self.health_ports.count_dead(name, &self.catalog, None);
             return self.admit(name, kept.unwrap_or_default(), changed);
         }
         self.waiting.remove(name);
         self.health_ports.replan(name, service, || self.catalog.slices_of(name));
-        let planned = service.map(|service| ServicePlan::new(name, service, &self.catalog, size));
+        let outliers = service.and_then(|service| Outliers::of(&self.outliers, name, service));
+        self.health_ports.count_dead(name, &self.catalog, outliers);
+        let planned = service.map(|it| ServicePlan::new(name, it, &self.catalog, size, outliers));
         self.admit(name, planned.unwrap_or_default(), changed);
     }
 

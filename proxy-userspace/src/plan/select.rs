@@ -48,10 +48,27 @@ pub fn eligible(
     those(candidates, ready)
 }
 
+/// [`eligible`] less the ejected. If that leaves none, other nodes' or zones' ready backends serve as
+/// far as the policy allows, and failing those, nothing is ejected.
+pub fn healthy(
+    candidates: &[Candidate<'_>],
+    policy: TrafficPolicy,
+    zone: Option<&str>,
+    is_ejected: impl Fn(&Candidate<'_>) -> bool,
+) -> Backends {
+    let planned = eligible(candidates, policy, zone);
+    let mut others = Vec::from_iter(candidates.iter().copied().filter(|it| !is_ejected(it)));
+    let kept = others.iter().map(|it| it.backend).filter(|it| planned.binary_search(it).is_ok());
+    let kept = Backends::from_iter(kept);
+    others.retain(|it| it.endpoint.ready);
+    [kept, eligible(&others, policy, zone)].into_iter().find(|it| !it.is_empty()).unwrap_or(planned)
+}
+
 /// The backends that an existing UDP flow may stay with, whatever the policy and hints now say.
-pub fn serving(candidates: &[Candidate<'_>]) -> Backends {
+pub fn serving(candidates: &[Candidate<'_>], is_left: impl Fn(&Candidate<'_>) -> bool) -> Backends {
     // publishNotReadyAddresses makes endpoints that are ready without serving.
-    those(candidates, |endpoint| endpoint.serving || endpoint.ready)
+    let serves = |it: &&Candidate<'_>| (it.endpoint.serving || it.endpoint.ready) && !is_left(it);
+    candidates.iter().filter(serves).map(|it| it.backend).collect()
 }
 
 fn zone_hint(endpoint: &Endpoint, zone: Option<&str>) -> Hint {
@@ -94,20 +111,48 @@ mod tests {
         ("a successor beats a terminating twin", Cluster, &["1 terminating", "1 unready"], &[]),
     ];
 
+    type Hosts = &'static [u8];
+
+    /// With the hosts that are ejected.
+    #[rustfmt::skip]
+    const EJECTIONS: &[(&str, TrafficPolicy, &[&str], Hosts, Hosts)] = &[
+        ("an ejected one is left out", Cluster, &["1", "2", "3"], &[2], &[1, 3]),
+        ("the last ones stay", Cluster, &["1", "2"], &[1, 2], &[1, 2]),
+        ("the rest of the zone serves", Cluster, &["1 zone=a", "2 zone=a", "3 zone=b"], &[1], &[2]),
+        ("then other zones", Cluster, &["1 zone=a", "2 zone=b", "3 zone=c"], &[1], &[2, 3]),
+        ("the zone comes after the node", Cluster, &["1 node=us zone=a", "2 node=other zone=a", "3 node=other zone=b"], &[1], &[2]),
+        ("an ejection turns no hints on", Cluster, &["1 zone=a", "2 zone=b", "3"], &[3], &[1, 2]),
+        ("terminating ones do not step in", Cluster, &["1", "2 terminating"], &[1], &[1]),
+        ("but are ejected among themselves", Cluster, &["1 terminating", "2 terminating"], &[1], &[2]),
+        ("Local is not widened", Local, &["1 local", "2"], &[1], &[1]),
+        ("but keeps its other backends", Local, &["1 local", "2 local", "3"], &[1], &[2]),
+    ];
+
+    fn hosts(endpoints: &[&str], choose: impl Fn(&[Candidate<'_>]) -> Backends) -> Vec<u8> {
+        let endpoints: Vec<_> = endpoints.iter().map(|text| endpoint(text)).collect();
+        let mut candidates: Vec<_> = (endpoints.iter())
+            .map(|endpoint| Candidate {
+                backend: Backend::new(endpoint.address.into(), 80),
+                endpoint,
+            })
+            .collect();
+        deduplicate(&mut candidates);
+        choose(&candidates).iter().map(|backend| backend.address.octets[15]).collect()
+    }
+
     #[test]
     fn backends_are_chosen_by_kube_proxys_rules() {
         for &(name, policy, endpoints, expected) in CASES {
-            let endpoints: Vec<_> = endpoints.iter().map(|text| endpoint(text)).collect();
-            let mut candidates: Vec<_> = (endpoints.iter())
-                .map(|endpoint| Candidate {
-                    backend: Backend::new(endpoint.address.into(), 80),
-                    endpoint,
-                })
-                .collect();
-            deduplicate(&mut candidates);
-            let chosen = eligible(&candidates, policy, Some("a"));
-            let hosts: Vec<_> = chosen.iter().map(|backend| backend.address.octets[15]).collect();
-            assert_eq!(hosts, expected, "{name}");
+            assert_eq!(hosts(endpoints, |it| eligible(it, policy, Some("a"))), expected, "{name}");
+        }
+    }
+
+    #[test]
+    fn ejection_never_leaves_a_client_without_a_backend() {
+        for &(name, policy, endpoints, ejected, expected) in EJECTIONS {
+            let is_ejected = |it: &Candidate<'_>| ejected.contains(&it.backend.address.octets[15]);
+            let chosen = hosts(endpoints, |it| healthy(it, policy, Some("a"), is_ejected));
+            assert_eq!(chosen, expected, "{name}");
         }
     }
 }

@@ -9,6 +9,7 @@ use super::{
     frontends::{FrontendKind, cluster_ports, frontends, serving_slices},
     guard::Refusal,
     key::service_port,
+    outliers::Outliers,
     select::{self, Candidate},
     size::Size,
     target::{Backends, Target},
@@ -43,39 +44,78 @@ pub struct ServicePlan {
 }
 
 impl ServicePlan {
-    pub fn new(name: &Name, service: &Service, catalog: &Catalog, size: Size) -> Self {
+    pub fn new(
+        name: &Name,
+        service: &Service,
+        catalog: &Catalog,
+        size: Size,
+        outliers: Option<&Outliers>,
+    ) -> Self {
+        let mut plan = Self::without(None, name, service, catalog, size);
+        let reduced = outliers.map(|_| Self::without(outliers, name, service, catalog, size));
+        for (frontend, reduced) in reduced.into_iter().flat_map(|it| it.targets) {
+            if let Some(whole) = plan.targets.get_mut(&frontend).filter(|it| **it != reduced) {
+                *whole = Target { fallback: Some(whole.clone().into()), ..reduced };
+            }
+        }
+        plan
+    }
+
+    fn without(
+        outliers: Option<&Outliers>,
+        name: &Name,
+        service: &Service,
+        catalog: &Catalog,
+        size: Size,
+    ) -> Self {
         let (mut plan, slices) = (Self { size, ..Self::default() }, catalog.slices_of(name));
         for (address, port) in cluster_ports(service) {
             let (family, candidates) = (Family::of(address), candidates(&slices, address, port));
-            let cluster = select::eligible(&candidates, TrafficPolicy::Cluster, catalog.zone());
+            let is_ejected =
+                |it: &Candidate<'_>| outliers.is_some_and(|all| all.ejects(it, port.protocol));
+            let choose = |policy| match outliers {
+                Some(_) => select::healthy(&candidates, policy, catalog.zone(), is_ejected),
+                None => select::eligible(&candidates, policy, catalog.zone()),
+            };
+            let cluster = choose(TrafficPolicy::Cluster);
             let under = |policy, stranded: &mut [u32; 2]| {
                 if policy == TrafficPolicy::Cluster {
                     return cluster.clone();
                 }
-                let local = select::eligible(&candidates, policy, None).or_twin(&cluster);
+                let local = choose(policy).or_twin(&cluster);
                 stranded[family as usize] += u32::from(local.is_empty());
                 local
             };
             let eligible = under(service.internal_policy, &mut plan.stranded.internal);
+            let policy = service.exposure.as_ref().map_or(TrafficPolicy::Cluster, |it| it.policy);
+            let outside = under(policy, &mut plan.stranded.external).or_twin(&eligible);
+            // Where an ejected backend has to stay in, its UDP flows stay too.
+            let is_left = |it: &Candidate<'_>| {
+                is_ejected(it)
+                    && [&cluster, &eligible, &outside]
+                        .iter()
+                        .all(|run| run.binary_search(&it.backend).is_err())
+            };
+            let serving = match port.protocol {
+                Protocol::Tcp => Backends::default(),
+                Protocol::Udp => select::serving(&candidates, is_left).or_twin(&cluster),
+            };
             let internal = Target {
                 sources: Backends::default(),
                 outside: eligible.clone(),
                 eligible,
-                serving: match port.protocol {
-                    Protocol::Tcp => Backends::default(),
-                    Protocol::Udp => select::serving(&candidates).or_twin(&cluster),
-                },
+                serving,
                 policy: Policy {
                     affinity_seconds: service.affinity_seconds,
                     local: 0,
                     served_somewhere: (!cluster.is_empty()).into(),
                 },
                 service_port: service_port(name, family, port),
+                fallback: None,
             };
-            let policy = service.exposure.as_ref().map_or(TrafficPolicy::Cluster, |it| it.policy);
             let external = Target {
                 eligible: cluster.clone(),
-                outside: under(policy, &mut plan.stranded.external).or_twin(&internal.outside),
+                outside,
                 policy: Policy {
                     local: (policy == TrafficPolicy::Local).into(),
                     ..internal.policy
@@ -108,6 +148,7 @@ impl ServicePlan {
             let (family, mut backends) = (Family::of(address), 0);
             for (kind, frontend) in frontends(service, address, port) {
                 let Some(mut target) = left(&frontend)
+                    .map(Target::unejected)
                     .filter(|it| it.service_port == service_port(name, family, port))
                 else {
                     continue;

@@ -69,9 +69,16 @@ pub struct Target {
     pub serving: Backends,
     pub policy: Policy,
     pub service_port: u64,
+    /// While backends are ejected, the same with all of them.
+    pub fallback: Option<Arc<Target>>,
 }
 
 impl Target {
+    /// As it is once its ejections have lapsed.
+    pub fn unejected(self) -> Self {
+        self.fallback.as_deref().cloned().unwrap_or(self)
+    }
+
     /// In the order of [`Set::runs`].
     pub fn runs(&self) -> [&Backends; 4] {
         [&self.sources, &self.eligible, &self.outside, &self.serving]
@@ -97,6 +104,7 @@ impl Target {
             serving: serving?,
             policy: set.policy,
             service_port: set.service_port,
+            fallback: None,
         })
     }
 }

@@ -1,13 +1,7 @@
 //! What the other threads tell the tracker's.
 
-use std::{
-    collections::{BTreeMap, BTreeSet},
-    io,
-    os::fd::{AsFd, BorrowedFd},
-    sync::{Arc, mpsc},
-};
+use std::collections::{BTreeMap, BTreeSet};
 
-use nix::sys::eventfd::{EfdFlags, EventFd};
 use proxy_common::Interface;
 
 use super::decision::Coverage;
@@ -18,7 +12,11 @@ use crate::{
         network::{NetnsId, Network},
         topology::{Role, Topology},
     },
+    pollable,
 };
+
+pub type Outbox = pollable::Sender<Input>;
+pub type Inbox = pollable::Receiver<Input>;
 
 pub enum Input {
     Table(Box<PodTable>),
@@ -59,44 +57,4 @@ pub fn pod_interfaces(
         }
     }
     PodInterfaces { coverage, defaults_to_packets: topology.host_sockets_only == Some(true) }
-}
-
-/// A channel that can be waited on together with sockets.
-pub fn channel() -> io::Result<(Outbox, Inbox)> {
-    let bell = Arc::new(EventFd::from_flags(EfdFlags::EFD_NONBLOCK | EfdFlags::EFD_CLOEXEC)?);
-    let (sender, receiver) = mpsc::channel();
-    Ok((Outbox { sender, bell: bell.clone() }, Inbox { receiver, bell }))
-}
-
-#[derive(Clone)]
-pub struct Outbox {
-    sender: mpsc::Sender<Input>,
-    bell: Arc<EventFd>,
-}
-
-impl Outbox {
-    /// Does nothing if no tracker runs.
-    pub fn send(&self, input: Input) {
-        if self.sender.send(input).is_ok() {
-            let _ = self.bell.write(1);
-        }
-    }
-}
-
-pub struct Inbox {
-    receiver: mpsc::Receiver<Input>,
-    bell: Arc<EventFd>,
-}
-
-impl Inbox {
-    pub(super) fn take(&self) -> Vec<Input> {
-        let _ = self.bell.read();
-        self.receiver.try_iter().collect()
-    }
-}
-
-impl AsFd for Inbox {
-    fn as_fd(&self) -> BorrowedFd<'_> {
-        self.bell.as_fd()
-    }
 }

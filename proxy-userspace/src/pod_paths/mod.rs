@@ -19,7 +19,7 @@ mod tracker;
 
 pub use self::{
     decision::PodReport,
-    inbox::{Inbox, Input, Outbox, PodInterfaces, channel, pod_interfaces},
+    inbox::{Inbox, Input, Outbox, PodInterfaces, pod_interfaces},
     sight::Sight,
     tracker::{Observer, Tracker},
 };

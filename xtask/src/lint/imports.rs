@@ -20,8 +20,18 @@ const CRATES: [&str; 4] =
     ["proxy-common/src/lib.rs", "proxy-ebpf/src/main.rs", AGENT, "xtask/src/main.rs"];
 const AGENT: &str = "proxy-userspace/src/lib.rs";
 /// The agent's folders, top first. Each imports only from those after it.
-const LAYERS: [&str; 9] =
-    ["cli", "agent", "health", "pod_paths", "udp_rebind", "datapath", "plan", "host", "cluster"];
+const LAYERS: [&str; 10] = [
+    "cli",
+    "agent",
+    "health",
+    "outliers",
+    "pod_paths",
+    "udp_rebind",
+    "datapath",
+    "plan",
+    "host",
+    "cluster",
+];
 
 /// From the crate's root, which is the empty path.
 type ModulePath = Vec<String>;

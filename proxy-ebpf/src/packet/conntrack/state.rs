@@ -1,12 +1,13 @@
 //! Shows each packet to its flow's state machine, which is [`Connection`](proxy_common::Connection).
 
-use proxy_common::{Segment, Side};
+use proxy_common::{Phase, Segment, Side};
 
 use super::slot::Handle;
 use crate::{
     maps,
     packet::{
         context::{self, PacketContext},
+        handshake,
         skb::Skb,
         wire::{self, FIN, SYN, Tcp},
     },
@@ -87,10 +88,14 @@ extern "C" fn socklb_track(id: u64, is_client: u64) -> u64 {
     if let (Some(flow), Some(ctx), Some(settings)) =
         (Handle::of_argument(id), context::current(), maps::settings())
     {
+        let was_waiting = flow.get().state.phase == Phase::SYN_SENT;
         flow.locked(
             #[inline(always)]
             || flow.get().state.track_tcp(from, &ctx.segment, ctx.now, &settings.timeouts),
         );
+        if was_waiting && from == Side::Backend {
+            handshake::replied(flow.get());
+        }
     }
     0
 }

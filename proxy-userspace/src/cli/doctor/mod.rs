@@ -12,7 +12,7 @@ use self::{
 use super::{
     flags::{Cluster, PIN_DIR, Places},
     kube_proxy::KubeProxy,
-    output::{Format, Found},
+    output::{Format, Found, some_of},
 };
 use crate::control::{self, AgentReport, Query};
 
@@ -69,6 +69,7 @@ impl Doctor {
         honoured.fill(&mut self.cluster, &mut self.places);
         let agent = control::ask::<AgentReport>(&Query::Report).ok();
         let serves_files = agent.as_ref().is_some_and(|it| it.serves_files);
+        agent.iter().flat_map(unanswered).for_each(|it| found.note("backends", Level::Warn, &it));
         agent.into_iter().for_each(|agent| self.borrow(agent));
         node::kernel(&mut found, &self.places);
         node::ports(&mut found, &self.places);
@@ -88,4 +89,11 @@ impl Doctor {
         self.format.show(&found, Findings::write)?;
         Ok(conclusion)
     }
+}
+
+/// What a running agent has seen of real traffic, which no trial here would show.
+fn unanswered(agent: &AgentReport) -> Option<String> {
+    let reach = agent.checks.iter().find(|check| check.name == "reach" && !check.ok);
+    let outliers = (!agent.outliers.is_empty()).then(|| some_of(&agent.outliers, 2));
+    reach.map(|check| check.reason.clone()).or(outliers)
 }

@@ -93,6 +93,8 @@ pub struct Annotations<'a> {
     pub trigger_time: Option<Text<'a>>,
     #[serde(rename = "socklb/path")]
     pub path: Option<Text<'a>>,
+    #[serde(rename = "socklb/outlier-detection")]
+    pub outlier_detection: Option<Text<'a>>,
 }
 
 impl<'a> Field<'a> for Annotations<'a> {
@@ -101,6 +103,7 @@ impl<'a> Field<'a> for Annotations<'a> {
         match entry.key {
             b"endpoints.kubernetes.io/last-change-trigger-time" => self.trigger_time = entry.text(),
             b"socklb/path" => self.path = entry.text(),
+            b"socklb/outlier-detection" => self.outlier_detection = entry.text(),
             _ => {}
         }
         Ok(())

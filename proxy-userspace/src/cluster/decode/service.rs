@@ -119,6 +119,7 @@ fn service(raw: &RawService<'_>) -> Result<Service, String> {
     }
     let ports = spec.ports.as_deref().unwrap_or_default();
     let timeout = || spec.session_affinity_config.as_ref()?.client_ip.as_ref()?.timeout_seconds;
+    let annotations = metadata.annotations.as_ref();
     Ok(Service {
         uid: metadata.uid.0.as_ref().into(),
         cluster_ips: cluster_ips.into(),
@@ -128,7 +129,10 @@ fn service(raw: &RawService<'_>) -> Result<Service, String> {
             .filter_map(|port| port.port.filter(|_| port.protocol().is_none()))
             .collect(),
         internal_policy: policy(&spec.internal_traffic_policy),
-        path: Annotation::parse(metadata.annotations.as_ref().and_then(|all| text(&all.path))),
+        path: Annotation::parse(annotations.and_then(|all| text(&all.path))),
+        outlier_detection: Annotation::parse(
+            annotations.and_then(|all| text(&all.outlier_detection)),
+        ),
         exposure: exposure(raw).map(Box::new),
         affinity_seconds: match text(&spec.session_affinity) {
             Some("ClientIP") => timeout().unwrap_or(DEFAULT_AFFINITY_SECONDS),

@@ -10,7 +10,7 @@ use super::{
     text::{Text, lenient_ip, text},
     watched::{Selector, Watched},
 };
-use crate::cluster::facts::{Endpoint, Hint, Kind, Name, Slice, ZoneHints};
+use crate::cluster::facts::{Endpoint, Fingerprint, Hint, Kind, Name, Slice, ZoneHints};
 
 #[derive(Default, Deserialize)]
 #[serde(rename_all = "camelCase", bound(deserialize = "'de: 'a"))]
@@ -29,8 +29,18 @@ struct RawEndpoint<'a> {
     conditions: Option<Conditions>,
     node_name: Option<Text<'a>>,
     hints: Option<Hints<'a>>,
+    target_ref: Option<Reference<'a>>,
 }
-message!(RawEndpoint<'a> { 1 => addresses, 2 => conditions, 6 => node_name, 8 => hints });
+message!(RawEndpoint<'a> {
+    1 => addresses, 2 => conditions, 4 => target_ref, 6 => node_name, 8 => hints,
+});
+
+#[derive(Default, Deserialize)]
+#[serde(bound(deserialize = "'de: 'a"))]
+struct Reference<'a> {
+    uid: Option<Text<'a>>,
+}
+message!(Reference<'a> { 4 => uid });
 
 #[derive(Clone, Copy, Default, Deserialize)]
 struct Conditions {
@@ -92,6 +102,10 @@ fn slice(raw: &RawSlice<'_>, node_name: &str) -> Option<Slice> {
     })
 }
 
+fn fingerprint(written: &Option<Text<'_>>) -> Option<Fingerprint> {
+    text(written).filter(|text| !text.is_empty()).map(Fingerprint::of)
+}
+
 fn endpoint(raw: &RawEndpoint<'_>, node_name: &str) -> Option<Endpoint> {
     let conditions = raw.conditions.unwrap_or_default();
     let hints = raw.hints.as_ref();
@@ -103,6 +117,8 @@ fn endpoint(raw: &RawEndpoint<'_>, node_name: &str) -> Option<Endpoint> {
         serving: conditions.serving.unwrap_or(true),
         terminating: conditions.terminating.unwrap_or(false),
         local: text(&raw.node_name) == Some(node_name),
+        node: fingerprint(&raw.node_name),
+        pod: raw.target_ref.as_ref().and_then(|pod| fingerprint(&pod.uid)),
         node_hint: match nodes {
             [] => Hint::Absent,
             nodes if nodes.iter().any(|node| node.name.0 == node_name) => Hint::ForUs,

@@ -7,6 +7,7 @@ use aya::programs::{
     self, CgroupAttachMode, CgroupSockAddrAttachType as Addr, CgroupSockAttachType, ProgramError,
     ProgramFd, links::FdLink,
 };
+use aya_obj::generated::bpf_attach_type;
 use tracing::error;
 
 use crate::{
@@ -26,8 +27,12 @@ const fn sock_addr(name: &'static str, program: &'static str, point: Addr) -> Ho
 
 pub const CONNECT4: Hook = sock_addr("connect4", "socklb_connect4", Addr::Connect4);
 
-/// Those that undo a translation come first, so that they are in place before one is made.
-pub const HOOKS: [Hook; 9] = [
+const SOCK_OPS: Hook =
+    Hook { name: "sock_ops", program: "socklb_sockops", kind: ProgramKind::SockOps };
+
+/// Those that follow or undo a translation come first, so that they are in place before one is made.
+pub const HOOKS: [Hook; 10] = [
+    SOCK_OPS,
     Hook {
         name: "sock_release",
         program: "socklb_release",
@@ -44,7 +49,7 @@ pub const HOOKS: [Hook; 9] = [
 ];
 
 /// Those that the first release lacked. Any other that a datapath lacks has been taken from it.
-const ADDED_LATER: [&str; 0] = [];
+const ADDED_LATER: [&str; 1] = [SOCK_OPS.name];
 
 pub fn is_optional(hook: Hook) -> bool {
     ADDED_LATER.contains(&hook.name)
@@ -188,6 +193,8 @@ fn place(
         }
         match attached(cgroup, hook)?.iter().position(|&id| id == program.id) {
             Some(0) => return Ok(HookState::Attached),
+            // That one only watches, so its place does not matter.
+            Some(_) if hook.name == SOCK_OPS.name => return Ok(HookState::Attached),
             Some(_) => return Ok(HookState::Preceded),
             None => {}
         }
@@ -210,6 +217,9 @@ pub fn attach(program: &mut programs::Program, cgroup: &CgroupRoot) -> io::Resul
         programs::Program::CgroupSock(program) => {
             program.attach(cgroup, mode).and_then(|id| program.take_link(id)).map(FdLink::try_from)
         }
+        programs::Program::SockOps(program) => {
+            program.attach(cgroup, mode).and_then(|id| program.take_link(id)).map(FdLink::try_from)
+        }
         _ => Err(ProgramError::UnexpectedProgramType),
     };
     Link::from_cgroup(link.map_err(errno)?.map_err(errno)?)
@@ -220,6 +230,7 @@ pub fn attached(cgroup: &CgroupRoot, hook: Hook) -> io::Result<Vec<u32>> {
     let point = match hook.kind {
         ProgramKind::SockAddr(point) => point.into(),
         ProgramKind::Sock(point) => point.into(),
+        ProgramKind::SockOps => bpf_attach_type::BPF_CGROUP_SOCK_OPS,
         ProgramKind::Tc => return Err(io::ErrorKind::InvalidInput.into()),
     };
     sys::attached_programs(Target::Cgroup(cgroup.as_fd()), point)

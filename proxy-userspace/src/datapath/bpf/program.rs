@@ -8,7 +8,7 @@ use std::{
 
 use aya::programs::{
     self, CgroupSock, CgroupSockAddr, CgroupSockAddrAttachType, CgroupSockAttachType, ProgramFd,
-    SchedClassifier,
+    SchedClassifier, SockOps,
 };
 
 use super::{
@@ -21,6 +21,7 @@ use super::{
 pub enum ProgramKind {
     SockAddr(CgroupSockAddrAttachType),
     Sock(CgroupSockAttachType),
+    SockOps,
     Tc,
 }
 
@@ -49,6 +50,7 @@ impl Program {
             ProgramKind::Sock(point) => {
                 CgroupSock::from_pin(pin, point).map(programs::Program::CgroupSock)
             }
+            ProgramKind::SockOps => SockOps::from_pin(pin).map(programs::Program::SockOps),
             ProgramKind::Tc => {
                 SchedClassifier::from_pin(pin).map(programs::Program::SchedClassifier)
             }

@@ -67,6 +67,11 @@ impl Keeper {
         written
     }
 
+    /// Only the agent that made the tables may, since no other knows when to end their ejections.
+    pub fn renew_ejections(&self, tables: &mut Tables) {
+        tables.renew_lease();
+    }
+
     /// Compares the next part of the tables with what was written. The error is the damage found.
     pub fn audit_step(&mut self, tables: &mut Tables) -> Result<()> {
         self.audit.step(&mut self.writer.slots, tables).inspect_err(|_| tables.mark_damaged())

@@ -9,8 +9,8 @@ use proxy_common::{Backend, Frontend, LAYOUT_VERSION, Run, Set, State};
 use zerocopy::{FromBytes, Immutable, IntoBytes};
 
 use super::{
-    frontend_addresses::FrontendAddresses, node::NodeTables, prefilter::Prefilter, specs,
-    writer::Capacity,
+    frontend_addresses::FrontendAddresses, lease::Lease, node::NodeTables, prefilter::Prefilter,
+    specs, writer::Capacity,
 };
 use crate::{
     datapath::bpf::{
@@ -38,6 +38,8 @@ pub struct Tables {
     pub sets: MappedArray<Set>,
     pub backends: MappedArray<Backend>,
     pub node: NodeTables,
+    /// `None` in a datapath whose programs know no ejections.
+    lease: Option<Lease>,
     state: MappedArray<State>,
     /// What `state` should hold. Writing from here keeps a foreign write from being carried on.
     written: State,
@@ -56,7 +58,9 @@ impl Tables {
         let prefilter = maps
             .get(&specs::FRONTEND_FILTER)
             .map(|_| Prefilter::new(mapped(maps, &specs::FRONTEND_FILTER)?));
+        let lease = maps.get(&specs::EJECTION_LEASE).map(|_| mapped(maps, &specs::EJECTION_LEASE));
         Ok(Self {
+            lease: lease.transpose()?.map(Lease::new),
             frontends: maps.require(&specs::FRONTENDS)?,
             prefilter: prefilter.transpose()?,
             frontend_addresses: maps
@@ -86,14 +90,20 @@ impl Tables {
             return Err(errno(error));
         }
         self.prefilter.iter_mut().for_each(|prefilter| prefilter.add(frontend));
+        self.lease.iter_mut().filter(|_| frontend.is_fallback()).for_each(Lease::add_fallback);
         Ok(())
     }
 
     pub(super) fn remove(&mut self, frontend: &Frontend) -> io::Result<()> {
         optional(self.frontends.remove(frontend))?;
         self.prefilter.iter_mut().for_each(|prefilter| prefilter.remove(frontend));
+        self.lease.iter_mut().filter(|_| frontend.is_fallback()).for_each(Lease::remove_fallback);
         self.frontend_addresses.iter_mut().for_each(|it| it.remove(frontend));
         Ok(())
+    }
+
+    pub(super) fn renew_lease(&mut self) {
+        self.lease.iter_mut().for_each(Lease::renew);
     }
 
     /// Whether the programs would look `frontend` up at all.
@@ -144,6 +154,14 @@ impl Tables {
 
     /// What a program would find for `frontend`.
     pub fn target(&self, frontend: &Frontend) -> Option<Target> {
+        let whole = self.read(&frontend.fallback());
+        if whole.is_some() && self.lease.as_ref().is_some_and(Lease::has_lapsed) {
+            return whole;
+        }
+        Some(Target { fallback: whole.map(Into::into), ..self.read(frontend)? })
+    }
+
+    fn read(&self, frontend: &Frontend) -> Option<Target> {
         let set = self.set(frontend)?;
         let backends = |run: Run| -> Option<Backends> {
             (0..run.count)

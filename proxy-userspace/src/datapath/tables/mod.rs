@@ -7,6 +7,7 @@ mod frontend_addresses;
 pub mod grace;
 pub mod keeper;
 pub mod kernel;
+mod lease;
 pub mod mirror;
 mod node;
 mod prefilter;

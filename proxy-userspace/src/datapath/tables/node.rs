@@ -58,6 +58,7 @@ impl NodeTables {
             pod_ranges: topology.pod_ranges.unwrap_or([AddressRange::ALL; 2]),
             service_spans: nat::spans(services).map(|span| span.unwrap_or(AddressRange::EMPTY)),
             masquerade_all: topology.masquerade_all.into(),
+            outlier_detection: topology.outlier_detection as u16,
             host_sockets_only: (topology.host_sockets_only == Some(true)).into(),
             paths_by_pod: topology.paths_by_pod.into(),
         };

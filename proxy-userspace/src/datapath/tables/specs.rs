@@ -16,6 +16,8 @@ pub const FRONTEND_FILTER: MapSpec = MapSpec::new::<u32, u64>("frontend_filter",
 pub const SETS: MapSpec = MapSpec::new::<u32, Set>("sets", "sets", Array);
 pub const BACKENDS: MapSpec = MapSpec::new::<u32, Backend>("backends", "backends", Array);
 pub const STATE: MapSpec = MapSpec::new::<u32, State>("state", "state", Array);
+pub const EJECTION_LEASE: MapSpec =
+    MapSpec::new::<u32, u64>("ejection_lease", "ejection_lease", Array);
 pub const ADDRESSES: MapSpec = MapSpec::new::<Address, u32>("addresses", "addresses", Hash);
 pub const INTERFACES: MapSpec = MapSpec::new::<u32, Interface>("interfaces", "interfaces", Hash);
 pub const HEALTH_PORTS: MapSpec =
@@ -28,12 +30,13 @@ pub const NAT_SETTINGS: MapSpec =
 pub const SERVICE_OPTIONS: MapSpec =
     MapSpec::new::<u64, ServiceOptions>("service_options", "service_options", Hash);
 
-pub const ALL: [&MapSpec; 12] = [
+pub const ALL: [&MapSpec; 13] = [
     &FRONTENDS,
     &FRONTEND_FILTER,
     &SETS,
     &BACKENDS,
     &STATE,
+    &EJECTION_LEASE,
     &ADDRESSES,
     &INTERFACES,
     &HEALTH_PORTS,

@@ -5,6 +5,7 @@
 //!   a replacement can miss.
 //! - What was unlinked is reused only after a grace period. That includes a deleted hash element,
 //!   which the kernel would hand to the next insertion at once.
+//! - A set lacks ejected backends only while its fallback is there.
 
 use std::{
     collections::{VecDeque, hash_map::Entry},
@@ -53,7 +54,7 @@ impl Capacity {
         let doubled =
             |count: usize, reserved: u32| (2 * count as u32 + reserved).next_power_of_two();
         Self {
-            frontends: doubled(plan.targets().len(), RESERVED.frontends).max(SMALLEST.frontends),
+            frontends: doubled(plan.entries().count(), RESERVED.frontends).max(SMALLEST.frontends),
             backends: doubled(backends, RESERVED.backends).max(SMALLEST.backends),
         }
     }
@@ -69,7 +70,7 @@ pub struct Usage {
 /// The most room that the plan can take. A Service port's frontends share their runs.
 pub fn stored_backends(plan: &Plan) -> usize {
     let mut seen = HashSet::default();
-    let runs = plan.targets().flat_map(|(_, target)| target.runs());
+    let runs = plan.entries().flat_map(|(_, target)| target.runs());
     runs.filter(|run| !run.is_empty() && seen.insert(run.as_ptr())).map(|run| run.len()).sum()
 }
 
@@ -131,7 +132,7 @@ impl Writer {
     pub fn fill(&mut self, store: &mut impl Store, plan: &Plan) -> Result<(), WriteError> {
         self.slots.reserve(plan.targets().len());
         self.runs.reserve(plan.targets().len());
-        plan.targets().try_for_each(|(frontend, target)| self.put(store, frontend, target))
+        plan.entries().try_for_each(|(frontend, target)| self.put(store, &frontend, target))
     }
 
     /// Writes what it can of the backlog and leaves the rest in it. Returns the first error.
@@ -142,19 +143,30 @@ impl Writer {
         backlog: &mut Backlog,
     ) -> Result<(), WriteError> {
         self.reclaim(store);
-        // Deletions go last, so that no insertion in this batch has to wait for them.
-        let mut changes = Vec::from_iter(mem::take(&mut backlog.frontends));
-        changes.sort_by_cached_key(|(frontend, _)| plan.target(frontend).is_none());
-        let mut outcome = Ok(());
-        for (frontend, since) in changes {
-            let written = match plan.target(&frontend) {
-                Some(target) => self.put(store, &frontend, target),
-                None => self.delete(store, &frontend),
-            };
-            if written.is_err() {
+        let changes = mem::take(&mut backlog.frontends);
+        let (mut outcome, mut unlinked) = (Ok(()), Vec::new());
+        let mut settle = |frontend, since, written: Result<(), WriteError>| {
+            if let Err(error) = written {
                 backlog.frontends.insert(frontend, since);
+                outcome = mem::replace(&mut outcome, Ok(())).and(Err(error));
             }
-            outcome = outcome.and(written);
+        };
+        for (frontend, since) in changes {
+            let Some(target) = plan.target(&frontend) else {
+                unlinked.extend([frontend.fallback(), frontend].map(|key| (key, frontend, since)));
+                continue;
+            };
+            let written = (target.fallback.iter())
+                .try_for_each(|whole| self.put(store, &frontend.fallback(), whole))
+                .and_then(|()| self.put(store, &frontend, target));
+            if written.is_ok() && target.fallback.is_none() {
+                unlinked.push((frontend.fallback(), frontend, since));
+            }
+            settle(frontend, since, written);
+        }
+        // Deletions go last, so that no insertion in this batch has to wait for them.
+        for (key, frontend, since) in unlinked {
+            settle(frontend, since, self.delete(store, &key));
         }
         self.seal(store);
         outcome

@@ -1,0 +1,72 @@
+//! Observes datagrams and ICMP errors for outlier detection, for the clients of both paths: no socket
+//! hook sees what a connected UDP socket sends, or which error ended a handshake.
+//!
+//! Each packet is seen once, where it enters the node, and with the backend's own address.
+
+use proxy_common::{Backend, Clients, Interface, PortBit, Protocol, Tuple};
+
+use super::{
+    context::{self, PacketContext},
+    parse::{Content, Unreachable},
+};
+use crate::observe::{self, Event, Subject};
+
+/// For a packet that is left as it is, or is about to leave.
+#[inline(always)]
+pub fn see_original(ctx: &PacketContext) {
+    if may_matter(ctx, &ctx.packet.tuple) {
+        socklb_see_exchange(0);
+    }
+}
+
+#[inline(always)]
+pub fn see_translated(ctx: &PacketContext) {
+    if may_matter(ctx, &ctx.translated) {
+        socklb_see_exchange(1);
+    }
+}
+
+#[inline(always)]
+fn may_matter(ctx: &PacketContext, tuple: &Tuple) -> bool {
+    match ctx.packet.content {
+        Content::Transport => {
+            !ctx.packet.is_tcp()
+                && observe::is_set(PortBit::of_backend(tuple.destination_port))
+                    | observe::is_set(PortBit::of_backend(tuple.source_port))
+        }
+        content => content == Content::Error,
+    }
+}
+
+/// Global, so that it is verified once.
+#[unsafe(no_mangle)]
+#[inline(never)]
+extern "C" fn socklb_see_exchange(is_translated: u64) -> u64 {
+    let Some(ctx) = context::current().filter(|_| observe::is_on()) else { return 0 };
+    let tuple = if is_translated != 0 { &ctx.translated } else { &ctx.packet.tuple };
+    let (source_port, destination_port) = (tuple.source_port, tuple.destination_port);
+    if observe::is_set(PortBit::of_probe(source_port))
+        | observe::is_set(PortBit::of_probe(destination_port))
+    {
+        return 0;
+    }
+    let protocol = if ctx.packet.is_tcp() { Protocol::Tcp } else { Protocol::Udp };
+    let is_datagram = ctx.packet.content == Content::Transport;
+    if is_datagram && observe::is_set(PortBit::of_backend(destination_port)) {
+        let is_pods = ctx.interface.has(Interface::POD);
+        let client = if is_pods { Clients::at(&tuple.source) } else { Clients::NODE };
+        let backend = &Backend::new(tuple.destination, destination_port);
+        Subject { backend, protocol, client_port: source_port }.saw(Event::Tried, client);
+    }
+    let event = match ctx.packet.unreachable {
+        _ if is_datagram && observe::is_set(PortBit::of_backend(source_port)) => Event::Answered,
+        Unreachable::Port if !is_datagram => Event::Refused,
+        Unreachable::Host if !is_datagram => Event::Unreachable,
+        _ => return 0,
+    };
+    // A reply does not show whether its client is a pod.
+    let client = Clients::at(&tuple.destination).with(Clients::NODE);
+    let backend = &Backend::new(tuple.source, source_port);
+    Subject { backend, protocol, client_port: 0 }.saw(event, client);
+    0
+}

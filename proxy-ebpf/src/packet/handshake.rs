@@ -1,0 +1,57 @@
+//! Observes the handshakes of TCP flows for outlier detection.
+
+use proxy_common::{Backend, Clients, Flow, Phase};
+
+use super::context::PacketContext;
+use crate::{
+    maps::SharedSet,
+    observe::{self, Event, Subject},
+    words,
+};
+
+#[inline(always)]
+fn client(flow: &Flow) -> Clients {
+    let keeps_address = flow.kind == Flow::INSIDE || flow.kind == Flow::OUTSIDE_KEPT;
+    if keeps_address { Clients::at(&flow.client) } else { Clients::NODE }
+}
+
+/// A flow for no Service has no `service_port`.
+#[inline(always)]
+fn saw(flow: &Flow, event: Event) {
+    if flow.service_port != 0 && observe::is_on() {
+        Subject::tcp(&Backend::new(flow.backend, flow.backend_port)).saw(event, client(flow));
+    }
+}
+
+/// For a new flow of either protocol.
+#[inline(never)]
+pub fn opened(flow: &Flow, ctx: &PacketContext) {
+    if flow.service_port != 0 && !ctx.packet.is_midstream() {
+        observe::chosen(&ctx.packet.tuple.frontend(), &ctx.backend, client(flow));
+    }
+    words::clear_result();
+}
+
+/// A flow that was in SYN_SENT has had a segment from its backend.
+#[inline(always)]
+pub fn replied(flow: &Flow) {
+    match flow.state.phase {
+        Phase::SYN_RECEIVED => saw(flow, Event::Answered),
+        Phase::CLOSE => saw(flow, Event::Refused),
+        _ => {}
+    }
+}
+
+/// For a SYN that has found its flow. If it is sent again for want of an answer, returns the set in
+/// which it may try another backend. One lost SYN must not cost a client its affinity.
+#[inline(never)]
+pub fn retried(flow: &mut Flow, ctx: &PacketContext) -> Option<SharedSet> {
+    // Clients wait a second, so a SYN in the same second is a duplicate.
+    if flow.state.phase != Phase::SYN_SENT || flow.state.opened == ctx.now {
+        return None;
+    }
+    saw(flow, if flow.has_timed_out == 0 { Event::TimedOut } else { Event::Repeated });
+    flow.has_timed_out = 1;
+    SharedSet::of_packet(&ctx.packet.tuple)
+        .filter(|set| set.policy().affinity_seconds == 0 && set.may_eject())
+}
