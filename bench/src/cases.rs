@@ -24,7 +24,7 @@ use crate::{
 };
 
 #[derive(Clone, Copy)]
-enum Route {
+pub enum Route {
     /// From a pod to any of the fleet's Services, or with no proxy to any of their backends.
     AnyService,
     ClusterIp,
@@ -37,7 +37,7 @@ enum Route {
 }
 
 #[derive(Clone, Copy)]
-struct Case(Route, Load);
+pub struct Case(pub Route, pub Load);
 
 impl Case {
     fn measure(self) -> Measure {
@@ -86,7 +86,7 @@ impl Case {
         }
     }
 
-    fn run(self, stage: &Stage, time: Duration) -> Result<Run> {
+    pub fn run(self, stage: &Stage, time: Duration) -> Result<Run> {
         let (client, server) = self.ends();
         let listener = match server {
             A2 => stage.listener().try_clone(),
@@ -154,10 +154,7 @@ pub fn measure(
     }
     cases.extend(node_ports(PodNetwork::Overlay));
 
-    let on_one_cpu = || {
-        let mut cpus = CpuSet::new();
-        cpus.set(sched_getcpu()?)?;
-        sched_setaffinity(Pid::from_raw(0), &cpus)?;
+    on_one_cpu(|| {
         cases.iter().try_for_each(|case| {
             let stages = match case.0 {
                 Route::NodePort(_, PodNetwork::Routed) => {
@@ -173,8 +170,17 @@ pub fn measure(
             };
             case.compare(scale, &stages, figures)
         })
+    })
+}
+
+pub fn on_one_cpu(work: impl FnOnce() -> Result<()> + Send) -> Result<()> {
+    let pinned = || {
+        let mut cpus = CpuSet::new();
+        cpus.set(sched_getcpu()?)?;
+        sched_setaffinity(Pid::from_raw(0), &cpus)?;
+        work()
     };
     thread::scope(|scope| {
-        scope.spawn(on_one_cpu).join().map_err(|_| anyhow!("the traffic panicked"))?
+        scope.spawn(pinned).join().map_err(|_| anyhow!("the traffic panicked"))?
     })
 }

@@ -12,6 +12,9 @@ pub enum Section {
     Traffic,
     /// Its samples are a series in time.
     Soak,
+    Outage,
+    /// What outlier detection adds, in microseconds.
+    Observing,
 }
 
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -44,7 +47,7 @@ impl Measure {
     pub const SOAK_DESCRIPTORS: Self = Self::new(Section::Soak, "Descriptors", "open");
     pub const SOAK_PINS: Self = Self::new(Section::Soak, "Maps, programs and links", "pinned");
 
-    const fn new(section: Section, name: &'static str, unit: &'static str) -> Self {
+    pub const fn new(section: Section, name: &'static str, unit: &'static str) -> Self {
         Self { section, name: Cow::Borrowed(name), unit }
     }
 

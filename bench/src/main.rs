@@ -9,6 +9,7 @@ mod fleet;
 mod kernel;
 mod load;
 mod machine;
+mod outliers;
 mod replay;
 mod report;
 mod scale;
@@ -51,6 +52,10 @@ fn main() -> Result<()> {
         "soak" => {
             soak::run(&scale, &mut figures)?;
             ("soak", machine::describe()?)
+        }
+        "outliers" => {
+            outliers::run(&scale, &mut figures)?;
+            ("outliers", machine::describe()?)
         }
         _ => {
             let contenders =

@@ -8,7 +8,12 @@ use crate::{
 
 pub fn tables(figures: &Figures) -> String {
     let tables = [Section::Control, Section::Traffic].map(|section| comparison(figures, section));
-    tables.into_iter().chain([soak(figures)]).flatten().collect::<Vec<_>>().join("\n")
+    tables
+        .into_iter()
+        .chain([soak(figures), outage(figures), observing(figures)])
+        .flatten()
+        .collect::<Vec<_>>()
+        .join("\n")
 }
 
 /// Three digits.
@@ -111,4 +116,39 @@ fn soak(figures: &Figures) -> Option<String> {
     };
     let series = figures.0.iter().filter(|it| it.measure.section == Section::Soak);
     table(&["", "Early", "Halfway", "At the end"], series.map(row).collect())
+}
+
+/// A section's figures, which come in pairs.
+fn pairs(figures: &Figures, section: Section, contender: Contender) -> Vec<[&Figure; 2]> {
+    let all =
+        figures.0.iter().filter(|it| it.measure.section == section && it.contender == contender);
+    Vec::from_iter(all).as_chunks().0.to_vec()
+}
+
+fn outage(figures: &Figures) -> Option<String> {
+    let [ours, theirs] = [Socklb, Nftables].map(|it| pairs(figures, Section::Outage, it));
+    let cell =
+        |[tried, failed]: [&Figure; 2]| format!("{} of {}", failed.samples[0], tried.samples[0]);
+    let row = |(ours, theirs): ([&Figure; 2], [&Figure; 2])| {
+        let times = theirs[1].samples[0] / ours[1].samples[0];
+        let times = if times.is_finite() { format!("{times:.0}") } else { String::new() };
+        vec![ours[0].measure.name.to_string(), cell(ours), cell(theirs), times]
+    };
+    table(
+        &["Failed", "socklb", "nftables", "Times fewer"],
+        ours.into_iter().zip(theirs).map(row).collect(),
+    )
+}
+
+fn observing(figures: &Figures) -> Option<String> {
+    let row = |[without, added]: [&Figure; 2]| {
+        let Summary { median, quartiles: [low, high], .. } = added.summary()?;
+        Some(vec![
+            without.measure.name.to_string(),
+            value(without),
+            format!("{median:.2} ({low:.2} to {high:.2})"),
+        ])
+    };
+    let rows = pairs(figures, Section::Observing, Socklb).into_iter().filter_map(row);
+    table(&["", "Without, µs", "Added, µs"], rows.collect())
 }

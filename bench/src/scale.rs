@@ -25,6 +25,8 @@ pub struct Scale {
     /// One contender's part of a round.
     pub turn: Duration,
     pub soak: Duration,
+    /// How long a node is cut off. Kubernetes takes about 50 s to notice.
+    pub outage: Duration,
     /// How many flows a busy node has.
     pub crowd: u32,
 }
@@ -56,6 +58,7 @@ impl Scale {
             rounds: 41,
             turn: Duration::from_millis(20),
             soak: seconds(600),
+            outage: seconds(50),
             crowd: 200_000,
         };
         Ok(match name {
@@ -70,6 +73,7 @@ impl Scale {
                 idle: seconds(6),
                 rounds: 25,
                 soak: seconds(60),
+                outage: seconds(10),
                 ..full
             },
             "tiny" => Self {
@@ -84,6 +88,7 @@ impl Scale {
                 idle: seconds(1),
                 rounds: 1,
                 soak: seconds(2),
+                outage: seconds(1),
                 crowd: 1000,
                 ..full
             },

@@ -149,3 +149,32 @@ tests:
           - exp_labels: {severity: warning, node: a, outcome: flows_full}
             exp_annotations:
               summary: "socklb on a drops new connections for lack of room (flows_full)."
+
+  - name: a node that is cut off, and backends that stay dead or flap
+    interval: 1m
+    input_series:
+      - {series: 'socklb_check_ok{node="a",check="reach"}', values: 1 0x20}
+      - {series: 'socklb_outliers{node="a",state="ejected"}', values: 1x20}
+      - {series: 'socklb_outliers{node="b",state="ejected"}', values: 3x20}
+      - {series: 'socklb_outliers{node="b",state="failing"}', values: 2 2 0x18}
+      - {series: 'socklb_ejections_total{node="a",event="returned"}', values: 0+1x20}
+      - {series: 'socklb_ejections_total{node="b",event="returned"}', values: 0 200x19}
+    alert_rule_test:
+      - eval_time: 3m
+        alertname: SocklbNodeReachesNothing
+        exp_alerts:
+          - exp_labels: {severity: critical, node: a, check: reach}
+            exp_annotations:
+              summary: "Clients on a reach no backend. Its ServiceProxyUnavailable condition has the likely cause."
+      - eval_time: 11m
+        alertname: SocklbBackendsNotAnswering
+        exp_alerts:
+          - exp_labels: {severity: warning, state: ejected}
+            exp_annotations:
+              summary: "Ready backends are ejected on 2 nodes. `socklb status` there names them."
+      - eval_time: 11m
+        alertname: SocklbBackendsFlapping
+        exp_alerts:
+          - exp_labels: {severity: warning, node: a}
+            exp_annotations:
+              summary: "socklb on a keeps ejecting backends that come back. Its log names them."

@@ -74,3 +74,24 @@ groups:
         labels: {severity: warning}
         annotations:
           summary: "socklb on {{ $labels.node }} drops new connections for lack of room ({{ $labels.outcome }})."
+
+      - alert: SocklbNodeReachesNothing
+        expr: socklb_check_ok{check="reach"} == 0
+        for: 1m
+        labels: {severity: critical}
+        annotations:
+          summary: "Clients on {{ $labels.node }} reach no backend. Its ServiceProxyUnavailable condition has the likely cause."
+
+      # One alert however many nodes see it. Kubernetes drops a dead node's pods well within this time.
+      - alert: SocklbBackendsNotAnswering
+        expr: count by (state) (socklb_outliers > 0)
+        for: 10m
+        labels: {severity: warning}
+        annotations:
+          summary: "Ready backends are {{ $labels.state }} on {{ $value }} nodes. `socklb status` there names them."
+
+      - alert: SocklbBackendsFlapping
+        expr: max by (node) (changes(socklb_ejections_total{event="returned"}[30m])) >= 10
+        labels: {severity: warning}
+        annotations:
+          summary: "socklb on {{ $labels.node }} keeps ejecting backends that come back. Its log names them."

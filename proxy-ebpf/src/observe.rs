@@ -106,10 +106,9 @@ fn key_of(high: u64, low: u64, rest: u64) -> BackendKey {
 }
 
 #[inline(always)]
-#[expect(clippy::needless_borrows_for_generic_args, reason = "by value, each call would copy it")]
 fn entry(key: &BackendKey) -> Option<&'static mut BackendStats> {
     // SAFETY: the memory stays valid even if the agent deletes the entry, and any bytes are valid.
-    backend_stats.get_ptr_mut(&*key).map(|stats| unsafe { &mut *stats })
+    backend_stats.get_ptr_mut(key).map(|stats| unsafe { &mut *stats })
 }
 
 #[inline(always)]

@@ -30,12 +30,15 @@ pub struct Options {
     /// Instead, follow memory and kernel objects through ten minutes of churn
     #[arg(long, conflicts_with = "alone")]
     soak: bool,
+    /// Instead, cut a node off under traffic, and measure what outlier detection costs
+    #[arg(long, conflicts_with_all = ["alone", "soak"])]
+    outliers: bool,
     /// Where the JSON and the charts go [default: target/bench]
     #[arg(long, value_name = "DIR")]
     out: Option<PathBuf>,
 }
 
-pub fn run(Options { quick, services, alone, soak, out }: Options) -> Result<()> {
+pub fn run(Options { quick, services, alone, soak, outliers, out }: Options) -> Result<()> {
     privilege::explain()?;
     tools::ensure(&[Need::Build, Need::Lab, Need::Tests])?;
     let binaries = lab_build::lab()?;
@@ -44,6 +47,8 @@ pub fn run(Options { quick, services, alone, soak, out }: Options) -> Result<()>
     cargo(&["build", "--release", "--package=bench"]).run()?;
     let part = if soak {
         "soak"
+    } else if outliers {
+        "outliers"
     } else if alone {
         "alone"
     } else {
@@ -63,7 +68,7 @@ pub fn tiny(binaries: &LabBinaries) -> Result<()> {
     cargo(&["build", "--package=bench", "--package=xtask", "--bin=bench"]).run()?;
     cargo(&["test", "--package=bench", "--package=xtask", "--bin=bench"]).run()?;
     let out = target().join("bench-tiny");
-    ["all", "soak"]
+    ["all", "soak", "outliers"]
         .into_iter()
         .try_for_each(|part| command("debug", binaries, ["tiny", part], &out)?.run())
 }

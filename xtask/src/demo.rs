@@ -1,6 +1,12 @@
 //! `cargo xtask demo`: real connections through the real programs, narrated.
 
-use std::{collections::BTreeMap, env, net::SocketAddr, time::Instant};
+use std::{
+    collections::BTreeMap,
+    env,
+    net::SocketAddr,
+    thread,
+    time::{Duration, Instant},
+};
 
 use anyhow::{Context as _, Result};
 use lab::{
@@ -8,6 +14,7 @@ use lab::{
     Lab,
     Place::{self, *},
     objects::Service,
+    outage::Outage,
     patiently,
     traffic::{self, PATIENCE},
 };
@@ -20,6 +27,7 @@ use crate::{
 };
 
 const CONNECTIONS: usize = 300;
+const OUTAGE: Duration = Duration::from_secs(10);
 const TABLES: &str = "/sys/fs/bpf/socklb/current";
 
 pub fn start(shell: bool) -> Result<()> {
@@ -56,16 +64,20 @@ pub fn narrate(shell: bool) -> Result<()> {
     await_backends(&lab, &web, &[A2, B2])?;
     show_spread(&lab, web.frontend(V4))?;
 
-    println!("\n4. Killing the agent with SIGKILL. The kernel goes on balancing without it.");
+    println!("\n4. Cutting node-b off for {} s, while its endpoints stay Ready.", OUTAGE.as_secs());
+    show_outage(&lab)?;
+    await_backends(&lab, &web, &[A2, B2])?;
+
+    println!("\n5. Killing the agent with SIGKILL. The kernel goes on balancing without it.");
     agent.kill();
     show_spread(&lab, web.frontend(V4))?;
 
-    println!("\n5. Following the Service through the kernel's maps with bpftool.");
+    println!("\n6. Following the Service through the kernel's maps with bpftool.");
     show_maps(&lab, web.frontend(V4))?;
 
     let began = Instant::now();
     let _agent = lab.start_agent(NodeA, &[])?;
-    println!("\n6. A new agent took over, and was ready in {} ms.", began.elapsed().as_millis());
+    println!("\n7. A new agent took over, and was ready in {} ms.", began.elapsed().as_millis());
     if shell {
         enter(&lab, &web)?;
     }
@@ -86,6 +98,28 @@ fn show_spread(lab: &Lab, to: SocketAddr) -> Result<()> {
     println!("   {CONNECTIONS} connections from pod a1 to {to}:");
     for (place, count) in spread {
         println!("     {place:<3} {:<12} {count:>4} {}", place.address(V4), "#".repeat(count / 5));
+    }
+    Ok(())
+}
+
+fn show_outage(lab: &Lab) -> Result<()> {
+    let suffered = Outage::stage(lab)?.suffer(|| {
+        thread::sleep(OUTAGE);
+        let explained = lab.socklb(NodeA)?.args(["explain", "lab/inner"]).output()?.stdout;
+        let verdict = String::from_utf8_lossy(&explained);
+        println!(
+            "   $ socklb explain lab/inner\n     {}",
+            verdict.lines().next().unwrap_or_default()
+        );
+        Ok(())
+    })?;
+    println!("   It has one of three backends, so under kube-proxy a third would have failed:");
+    for (client, attempts) in Outage::CLIENTS.into_iter().zip(suffered) {
+        println!(
+            "     {client:<23} {:>3} of {} failed",
+            attempts.failed().len(),
+            attempts.all().len()
+        );
     }
     Ok(())
 }

@@ -2,6 +2,7 @@
 
 use std::{cell::RefCell, collections::BTreeSet, convert::Infallible, thread, time::Duration};
 
+use anyhow::{Context as _, Result};
 use proxy_common::Path;
 use tracing::{info, warn};
 
@@ -18,9 +19,9 @@ use crate::{
         pods::Pod,
     },
     health::{observations::Mode, tasks::Pulse},
-    host::{cgroup::CgroupRoot, network::NetnsId},
+    host::{cgroup::CgroupRoot, netlink::Netlink, network::NetnsId},
     plan::Trouble,
-    pod_paths::{Inbox, Observer, PodReport, Sight, Tracker},
+    pod_paths::{Cgroups, Inbox, Observer, PodReport, Sight, Tracker},
 };
 
 const RETRY: Duration = Duration::from_secs(1);
@@ -32,35 +33,39 @@ pub fn run(
     events: &Recorder,
     pulse: &Pulse,
 ) -> Infallible {
-    let trouble = RefCell::new(None);
-    let reporter = |sight: &Sight| Reporter {
+    let sight = Sight::probe();
+    let reporter = Reporter {
         shared,
         datapath,
         events,
         pulse,
         sight: sight.to_string(),
         is_blind: sight.blindness.is_some(),
-        trouble: &trouble,
+        trouble: RefCell::default(),
     };
-    loop {
-        let sight = Sight::probe();
-        let (failing, reporter) = (reporter(&sight), reporter(&sight));
-        let root = CgroupRoot::open(shared.settings.cgroup_root.as_deref());
-        match root.and_then(|root| Tracker::new(sight, &root, reporter)) {
-            Ok(tracker) => {
-                if failing.is_blind {
-                    warn!("{}", failing.sight)
-                } else {
-                    info!("{}", failing.sight)
-                }
-                failing.pods_are_withheld(false);
-                return tracker.run(inbox);
+    let (cgroups, netlink) = loop {
+        match open(shared) {
+            Ok(opened) => break opened,
+            Err(error) => {
+                reporter.trouble(Some(format!("pods may take the wrong path: {error:#}")))
             }
-            Err(error) => failing.trouble(Some(format!("pods may take the wrong path: {error:#}"))),
         }
         pulse.beat();
         thread::sleep(RETRY);
+    };
+    if reporter.is_blind {
+        warn!("{sight}")
+    } else {
+        info!("{sight}")
     }
+    reporter.pods_are_withheld(false);
+    Tracker::new(sight, cgroups, netlink, reporter).run(inbox)
+}
+
+fn open(shared: &Shared) -> Result<(Cgroups, Netlink)> {
+    let root = CgroupRoot::open(shared.settings.cgroup_root.as_deref())?;
+    let cgroups = Cgroups::new(&root).context("cannot find the agent's own cgroup")?;
+    Ok((cgroups, Netlink::open(0).context("cannot open a netlink socket")?))
 }
 
 struct Reporter<'a> {
@@ -70,7 +75,7 @@ struct Reporter<'a> {
     pulse: &'a Pulse,
     sight: String,
     is_blind: bool,
-    trouble: &'a RefCell<Option<String>>,
+    trouble: RefCell<Option<String>>,
 }
 
 impl Observer for Reporter<'_> {

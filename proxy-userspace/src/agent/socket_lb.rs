@@ -26,7 +26,8 @@ fn masquerade(topology: &Topology) -> Option<&'static str> {
 }
 
 impl SocketLb {
-    /// Whether pods are left alone, or under `auto` those that are not known yet. `None` while that depends on Services that are not listed yet.
+    /// Whether pods are left alone, or under `auto` those that are not known yet. `None` while
+    /// that depends on Services that are not listed yet.
     pub fn host_only(self, plan: &Plan, topology: &Topology) -> Option<bool> {
         match self {
             Self::Auto if masquerade(topology).is_some() => Some(true),

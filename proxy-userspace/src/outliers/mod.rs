@@ -13,6 +13,8 @@ mod reach;
 mod report;
 mod sensors;
 mod siblings;
+#[cfg(test)]
+mod simulation;
 
 pub use self::{
     announcer::Announcer,

@@ -8,7 +8,7 @@ use std::{
 use super::{
     decision::{Coverage, Decision},
     evidence,
-    identity::Identity,
+    identity::{Identity, Netns},
     inbox::PodInterfaces,
 };
 use crate::host::{clock, netlink::Netlink, network::NetnsId};
@@ -64,6 +64,11 @@ impl Member {
             next_inspection: Instant::now(),
             decision: None,
         }
+    }
+
+    /// Whether the process that it is known by has ended, or moved elsewhere.
+    pub fn has_left(&self, netns: Netns) -> bool {
+        Netns::of(self.process) != Some(netns)
     }
 
     pub fn coverage(&self, interfaces: &PodInterfaces) -> Coverage {

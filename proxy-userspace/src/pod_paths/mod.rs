@@ -19,6 +19,7 @@ mod tracker;
 
 pub use self::{
     decision::PodReport,
+    identity::Cgroups,
     inbox::{Inbox, Input, Outbox, PodInterfaces, pod_interfaces},
     sight::Sight,
     tracker::{Observer, Tracker},

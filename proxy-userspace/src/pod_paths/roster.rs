@@ -33,8 +33,7 @@ impl Roster {
     pub fn meet(&mut self, process: u32, is_hooked: &mut impl FnMut(u32) -> bool) -> Option<Netns> {
         let netns = Netns::of(process).filter(|&netns| Some(netns) != self.node)?;
         // The inode may have passed to a new pod already.
-        let is_deserted =
-            |it: &Member| it.process != process && Netns::of(it.process) != Some(netns);
+        let is_deserted = |it: &Member| it.process != process && it.has_left(netns);
         let old = self.members.extract_if(netns..=netns, |_, it| is_deserted(it)).next();
         let met = self.admit(process, netns, is_hooked);
         old.into_iter().for_each(|(netns, old)| self.restore(netns, old));
@@ -65,7 +64,7 @@ impl Roster {
                 member.decision.as_ref().is_none_or(|it| it.cause == Cause::NoInterface);
             let is_better = is_unhooked && is_hooked(process) && !is_hooked(member.process);
             // A pod whose sandbox is made again keeps its UID.
-            if !is_better && Netns::of(member.process) == Some(other) {
+            if !is_better && !member.has_left(other) {
                 return None;
             }
             self.members.remove(&other);
@@ -80,8 +79,7 @@ impl Roster {
 
     /// Removes the members whose processes have left them. Others may still be there.
     pub fn take_deserted(&mut self) -> Vec<(Netns, Member)> {
-        let is_deserted = |&netns: &Netns, it: &mut Member| Netns::of(it.process) != Some(netns);
-        self.members.extract_if(.., is_deserted).collect()
+        self.members.extract_if(.., |&netns, member| member.has_left(netns)).collect()
     }
 
     /// Gives a member back what it had, if it has been met again and is surely the same pod.

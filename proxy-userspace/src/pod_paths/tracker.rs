@@ -32,7 +32,7 @@ use crate::{
         pods::Pod,
     },
     datapath::PodTable,
-    host::{cgroup::CgroupRoot, netlink::Netlink, network::NetnsId},
+    host::{netlink::Netlink, network::NetnsId},
 };
 
 /// Between looks at what sends no notice.
@@ -75,13 +75,13 @@ pub struct Tracker<O> {
 }
 
 impl<O: Observer> Tracker<O> {
-    pub fn new(sight: Sight, root: &CgroupRoot, observer: O) -> Result<Self> {
-        Ok(Self {
+    pub fn new(sight: Sight, cgroups: Cgroups, netlink: Netlink, observer: O) -> Self {
+        Self {
             observer,
             sight,
-            netlink: Netlink::open(0).context("cannot open a netlink socket")?,
+            netlink,
             lookout: Lookout::default(),
-            roster: Roster::new(Cgroups::new(root).context("cannot find the agent's own cgroup")?),
+            roster: Roster::new(cgroups),
             table: None,
             interfaces: None,
             pods: Directory::default(),
@@ -92,7 +92,7 @@ impl<O: Observer> Tracker<O> {
             next_poll: Instant::now(),
             next_audit: Instant::now(),
             reported: None,
-        })
+        }
     }
 
     pub fn run(mut self, inbox: &Inbox) -> Infallible {

@@ -3,7 +3,11 @@
 use std::time::{Duration, Instant};
 
 use anyhow::{Result, ensure};
-use lab::{Agent, Lab, Place::NodeA, eventually, patiently};
+use lab::{
+    Agent, Lab,
+    Place::{A1, A2, B1, NodeA, NodeB},
+    eventually, patiently, traffic,
+};
 use nix::sys::signal::Signal;
 
 use super::world::{QUIET, World, frontend};
@@ -11,6 +15,7 @@ use crate::{
     faults::*,
     fixture::*,
     node::{await_node, fail_to_start, take_port},
+    outliers::scene::{afflict, await_serving, black_hole, heal},
     repairs::repairs,
 };
 
@@ -85,6 +90,29 @@ pub const FAULTS: &[Fault] = &[
         stage.world.await_following()?;
         stage.lab[lab::Place::Control].sh("nft flush ruleset").map(drop)
     }),
+    fault("detached sock_ops", 2, true, |stage| {
+        stage.repaired(&["hooks"], || detach(stage.lab, "sock_ops"))
+    }),
+    fault("black-holed backend", 3, true, |stage| {
+        let pod = &stage.lab[B1];
+        stage.routed_around(|| black_hole(pod), || heal(pod))
+    }),
+    fault("refusing backend", 3, true, |stage| {
+        let pod = &stage.lab[B1];
+        stage.routed_around(|| afflict(pod, "tcp flags syn reject with tcp reset"), || heal(pod))
+    }),
+    fault("dead node", 3, true, |stage| {
+        let lab = stage.lab;
+        stage.routed_around(|| lab.set_connected(NodeB, false), || lab.set_connected(NodeB, true))
+    }),
+    fault("forwarding off until red", 0, false, |stage| {
+        let forward = |value| stage.lab[NodeA].sysctl(&[("ipv4/ip_forward", value)]);
+        forward("0")?;
+        let red = eventually("red", seconds(10), || stage.agent.expect_health([200, 503, 200]));
+        forward("1").and(red)?;
+        patiently("green", || stage.agent.expect_health(GREEN))
+    }),
+    fault("stuck outliers task", 0, false, |stage| stage.hang("outliers")),
     fault("stuck datapath task", 0, false, |stage| stage.hang("datapath")),
     fault("stuck cluster task", 0, false, |stage| stage.hang("cluster")),
     fault("kill -9", 0, true, |stage| stage.restart()),
@@ -134,6 +162,22 @@ impl Stage<'_> {
             ensure!(count()? > before);
             Ok(())
         })
+    }
+
+    /// Has b1 fail under traffic, until connections keep away from it.
+    fn routed_around(
+        &self,
+        inflict: impl FnOnce() -> Result<()>,
+        mend: impl FnOnce() -> Result<()>,
+    ) -> Result<()> {
+        let (client, to) = (&self.lab[A1], self.world.spread);
+        await_serving(client, to, &[A2, B1])?;
+        let quickly = || traffic::ask_tcp(client, to, traffic::PATIENCE / 10);
+        let (ejected, _) = lab::steady::steadily(seconds(1) / 40, quickly, |_| {
+            inflict()?;
+            Ok(patiently("the ejection", || (0..20).try_for_each(|_| quickly().map(drop))))
+        })?;
+        mend().and(ejected)
     }
 
     fn damage(&self, damage: Damage) -> Result<()> {

@@ -179,7 +179,8 @@ fn a_retransmitted_syn_goes_to_another_backend_even_with_no_agent() -> Result<()
         await_serving(&lab[Outside], sticky.node_port(NodeA, V4), &[B1])?;
         sticky.set_backends(&[A2, B1])?;
         patiently("the change", || {
-            Ok::<_, anyhow::Error>(ensure!(in_kernel(lab, sticky.frontend(V4), "TCP")? == [A2, B1]))
+            ensure!(in_kernel(lab, sticky.frontend(V4), "TCP")? == [A2, B1]);
+            Ok(())
         })?;
         agent.kill();
         black_hole(&lab[B1])?;
@@ -228,7 +229,8 @@ fn a_backend_that_the_node_may_not_probe_is_tried_again_by_time_with_backoff() -
             })?;
             await_serving(&lab[A1], web.frontend(V4), &[A2, B1])?;
             lab::throughout("the longer ejection", seconds(sized([1, 1, 12]).into()), || {
-                Ok(ensure!(agent.log().matches("trying backend 10.244.2.12").count() == 1))
+                ensure!(agent.log().matches("trying backend 10.244.2.12").count() == 1);
+                Ok(())
             })
         })?;
         let failed = attempts.failed();
@@ -260,7 +262,8 @@ fn other_zones_serve_but_a_local_policy_is_not_widened_and_its_health_port_tells
                 let reply =
                     Reply::fetch(&lab[Outside], SocketAddr::new(NodeA.address(V4), port), "/")?
                         .expect(code)?;
-                Ok(ensure!(reply.json()?["localEndpoints"] == count, "{}", reply.body))
+                ensure!(reply.json()?["localEndpoints"] == count, "{}", reply.body);
+                Ok(())
             })
         };
         await_backends(lab, &zoned, &[A2])?;
@@ -277,10 +280,11 @@ fn other_zones_serve_but_a_local_policy_is_not_widened_and_its_health_port_tells
             // Even if b1 is known to answer.
             let _ = traffic::spread(&lab[NodeA], local.frontend(V4), 1);
             let outcome = traffic::ask_tcp(&lab[Outside], local.balancer(V4), PATIENCE / 2);
-            Ok(ensure!(
+            ensure!(
                 outcome.as_ref().is_err_and(|it| it.kind() == ErrorKind::TimedOut),
                 "{outcome:?}"
-            ))
+            );
+            Ok(())
         })?;
         heal(&lab[A1])?;
         heal(&lab[A2])?;
@@ -345,7 +349,8 @@ fn another_sock_ops_program_keeps_its_callbacks_and_cannot_blind_ours() -> Resul
             lab::steady::steadily(interval(), impatient, |_| await_ejected(lab, "web", &[B1]))?;
             eventually("a clean bill", seconds(5), || {
                 let health = agent.probe("/healthz")?.expect(200)?.body;
-                Ok::<_, anyhow::Error>(ensure!(!health.contains("another program"), "{health}"))
+                ensure!(!health.contains("another program"), "{health}");
+                Ok(())
             })
         })?;
     }

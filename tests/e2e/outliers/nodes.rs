@@ -30,7 +30,8 @@ fn what_two_of_its_pods_show_spares_clients_the_others_but_one_tenant_speaks_onl
         await_backends(lab, &busy, &[A2, B1, B2])?;
         await_serving(&lab[A1], used, &[A2, B2])?;
         let has = |frontend, protocol, backends: &[_]| {
-            Ok(ensure!(in_kernel(lab, frontend, protocol)? == backends))
+            ensure!(in_kernel(lab, frontend, protocol)? == backends);
+            Ok(())
         };
 
         dialling(&lab[A1], busy.frontend(V4), |_| {
@@ -57,7 +58,8 @@ fn what_two_of_its_pods_show_spares_clients_the_others_but_one_tenant_speaks_onl
         })?;
         lab.set_connected(NodeB, true)?;
         patiently("every return", || {
-            Ok::<_, anyhow::Error>(ensure!(agent.metric(RETURNED)? == agent.metric(EJECTED)?))
+            ensure!(agent.metric(RETURNED)? == agent.metric(EJECTED)?);
+            Ok(())
         })?;
         await_backends(lab, &idle, &[NodeB, A2, B1])
     })

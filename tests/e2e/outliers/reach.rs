@@ -139,6 +139,7 @@ fn a_dead_pod_network_trips_it_and_a_dead_service_node_or_tenant_does_not() -> R
             await_state(lab, "far", "failing", &[B2])?;
             stays_green(&agent)
         })?;
-        Ok(ensure!(agent.log().matches("health: reach").count() == 1))
+        ensure!(agent.log().matches("health: reach").count() == 1);
+        Ok(())
     })
 }

@@ -20,7 +20,8 @@ use crate::fixture::*;
 
 fn has_set(lab: &Lab, service: &Service, backends: &[Place]) -> Result<()> {
     let found = in_kernel(lab, service.frontend(V4), "TCP")?;
-    Ok(ensure!(found == backends, "the set is {found:?}"))
+    ensure!(found == backends, "the set is {found:?}");
+    Ok(())
 }
 
 #[test]
@@ -67,7 +68,8 @@ fn a_client_that_a_policy_denies_ejects_nothing_for_the_others() -> Result<()> {
                         places.iter().try_for_each(|&place| afflict(&lab[place], &policy))?;
                         throughout("the whole set", WATCH, || has_set(lab, &web, &[A2, B1, B2]))
                     })?;
-                    Ok(ensure!(attempts.failed().len() > 3))
+                    ensure!(attempts.failed().len() > 3);
+                    Ok(())
                 },
             )
         };
@@ -93,7 +95,8 @@ fn lost_packets_and_overload_eject_nothing_and_a_healthy_backend_gets_no_probe()
         let load = |time| {
             dialling(&lab[A1], web.frontend(V4), |_| {
                 dialling(&lab[Outside], web.node_port(NodeA, lab::Family::V6), |_| {
-                    Ok(thread::sleep(time))
+                    thread::sleep(time);
+                    Ok(())
                 })
             })
         };
@@ -133,7 +136,10 @@ fn a_probe_never_reaches_the_servers_accept() -> Result<()> {
         let listener = traffic::listen(&lab[B1], PORT)?;
         patiently("its return", || has(&agent.log(), "it answers a probe"))?;
         listener.set_nonblocking(true)?;
-        throughout("an empty queue", seconds(1), || Ok(ensure!(listener.accept().is_err())))
+        throughout("an empty queue", seconds(1), || {
+            ensure!(listener.accept().is_err());
+            Ok(())
+        })
     })
 }
 
@@ -156,12 +162,14 @@ fn a_new_pod_on_a_reused_address_starts_clean() -> Result<()> {
             for endpoints in changes {
                 web.set_backends(&endpoints)?;
                 lab::eventually("a clean slate", seconds(5), || {
-                    Ok::<_, anyhow::Error>(ensure!(outliers(lab, "web")?.is_empty()))
+                    ensure!(outliers(lab, "web")?.is_empty());
+                    Ok(())
                 })?;
             }
             patiently("the whole set", || has_set(lab, &web, &[A2, B1]))?;
             throughout("a clean slate", seconds(1), || {
-                Ok(ensure!(outliers(lab, "web")?.is_empty()))
+                ensure!(outliers(lab, "web")?.is_empty());
+                Ok(())
             })?;
         }
         Ok(())
@@ -230,7 +238,10 @@ fn a_service_or_the_node_can_opt_out() -> Result<()> {
                 lab[NodeA].sh(&format!("bpftool map dump pinned {PIN_DIR}/live/backend_stats_v1"))
             };
             let before = stats()?;
-            throughout("nothing being observed", seconds(1), || Ok(ensure!(stats()? == before)))?;
+            throughout("nothing being observed", seconds(1), || {
+                ensure!(stats()? == before);
+                Ok(())
+            })?;
             has(&agent.probe("/healthz")?.body, "not checked, since no traffic is observed")
         })
         .map(drop)

@@ -27,9 +27,8 @@ fn a_dead_dns_pod_is_avoided_and_flows_and_sockets_leave_it() -> Result<()> {
             service.set_slices("main", service.created["spec"]["ports"].clone(), &[B1])?;
             let await_set = |backends: &[_]| {
                 patiently("the set", || {
-                    Ok::<_, anyhow::Error>(ensure!(
-                        in_kernel(lab, service.port(V4, dns::PORT), "UDP")? == backends
-                    ))
+                    ensure!(in_kernel(lab, service.port(V4, dns::PORT), "UDP")? == backends);
+                    Ok(())
                 })
             };
             await_set(&[B1])?;
@@ -108,7 +107,8 @@ fn one_way_udp_is_never_ejected_for_silence() -> Result<()> {
         statsd.set_slices("sinks", objects::tcp_and_udp(STATSD), &[B1, B2])?;
         let to = statsd.frontend(V4);
         patiently("the set", || {
-            Ok::<_, anyhow::Error>(ensure!(in_kernel(lab, to, "UDP")? == [A2, B1, B2]))
+            ensure!(in_kernel(lab, to, "UDP")? == [A2, B1, B2]);
+            Ok(())
         })?;
         let stream = || {
             let socket = traffic::connect_udp(&lab[A1], to, PATIENCE)?;

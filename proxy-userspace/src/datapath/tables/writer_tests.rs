@@ -3,6 +3,7 @@
 use std::{
     collections::{BTreeMap, HashMap},
     io,
+    net::IpAddr,
     time::Instant,
 };
 
@@ -13,7 +14,7 @@ use proptest::{
     sample::select,
     test_runner::{Config, RngSeed},
 };
-use proxy_common::{Backend, Frontend, Protocol, Run, Set};
+use proxy_common::{Backend, BackendKey, Frontend, Protocol, Run, Set};
 
 use super::{
     backlog::Backlog,
@@ -24,7 +25,7 @@ use crate::{
     cluster::facts::{
         Change, Decoded, Exposure, Name, Port, Service, Slice, TrafficPolicy, Update,
     },
-    plan::{Plan, Size, Target, Trouble, fixtures},
+    plan::{Outlier, OutliersByService, Plan, Size, Target, Trouble, fixtures},
 };
 
 /// Something that a program which is still running may be looking at.
@@ -78,6 +79,16 @@ impl Model {
             .collect()
     }
 
+    /// For a frontend whose set is being written.
+    fn assert_can_lapse(&self, frontend: &Frontend) {
+        let fallback = frontend.fallback();
+        let is_due = !frontend.is_fallback() && self.wanted.contains_key(&fallback);
+        assert!(
+            !is_due || self.frontends.contains_key(&fallback),
+            "{frontend} has no fallback yet"
+        );
+    }
+
     fn unlink(&mut self, index: u32) {
         let set = self.sets[index as usize];
         self.held.extend(set.runs().map(|run| (Held::Run(run), self.issued + 1)));
@@ -100,6 +111,7 @@ impl Store for Model {
         );
         assert!(!self.frontends.values().any(|&used| used == index), "two frontends share a set");
         assert_eq!(self.target(self.sets[index as usize]), self.wanted[frontend]);
+        self.assert_can_lapse(frontend);
         assert_eq!(self.frontends.insert(*frontend, index), None, "an element was replaced");
         Ok(())
     }
@@ -107,6 +119,9 @@ impl Store for Model {
     fn remove(&mut self, frontend: &Frontend) -> io::Result<()> {
         self.system_call()?;
         assert!(!self.wanted.contains_key(frontend), "a live frontend went missing");
+        let owner = self.wanted.keys().find(|owner| owner.fallback() == *frontend);
+        let set = owner.map(|owner| self.target(self.sets[self.frontends[owner] as usize]));
+        assert_eq!(set.as_ref(), owner.map(|it| &self.wanted[it]), "{frontend} went too soon");
         let index = self.frontends.remove(frontend).unwrap();
         self.unlink(index);
         self.held.extend([Held::Element, Held::Set(index)].map(|held| (held, self.issued + 1)));
@@ -126,6 +141,7 @@ impl Store for Model {
         assert!(!self.reachable().contains(&Held::Set(index)), "a set was reused under a reader");
         if let Some((frontend, _)) = self.frontends.iter().find(|(_, used)| **used == index) {
             assert_eq!(self.target(set), self.wanted[frontend], "{frontend} got a set not its own");
+            self.assert_can_lapse(frontend);
             self.unlink(index);
         }
         self.sets[index as usize] = set;
@@ -148,6 +164,7 @@ impl Store for Model {
 #[derive(Clone, Debug)]
 enum Step {
     Change(Change),
+    Eject(OutliersByService),
     Write { failures: u32 },
     ReadersFinish,
 }
@@ -210,12 +227,26 @@ fn updates<T: Clone + std::fmt::Debug, S: Strategy<Value = T>>(
     ]
 }
 
+fn ejections() -> impl Strategy<Value = OutliersByService> {
+    let ejected = vec((names(), 1..9_u8, select(&[Protocol::Tcp, Protocol::Udp])), 0..30);
+    ejected.prop_map(|ejected| {
+        let mut all = OutliersByService::default();
+        for (service, host, protocol) in ejected {
+            let backend = Backend::new(IpAddr::from([10, 0, 0, host]).into(), 8080);
+            let outlier = Outlier { pod: None, is_ejected: true, refuses: false };
+            all.entry(service).or_default().0.insert(BackendKey::new(&backend, protocol), outlier);
+        }
+        all
+    })
+}
+
 fn steps() -> impl Strategy<Value = Step> {
     let zone = option::of(select(&["a", "b"]).prop_map(Box::from));
     prop_oneof![
         4 => updates(services).prop_map(|update| Step::Change(Change::Services(update))),
         6 => updates(slices).prop_map(|update| Step::Change(Change::Slices(update))),
         1 => zone.prop_map(|zone| Step::Change(Change::Zone(zone))),
+        2 => ejections().prop_map(Step::Eject),
         4 => Just(Step::Write { failures: 0 }),
         2 => any::<u32>().prop_map(|failures| Step::Write { failures }),
         1 => Just(Step::ReadersFinish),
@@ -228,6 +259,7 @@ struct Cluster {
     services: BTreeMap<Name, Decoded<Service>>,
     slices: BTreeMap<Name, Decoded<Slice>>,
     zone: Option<Box<str>>,
+    outliers: OutliersByService,
 }
 
 impl Cluster {
@@ -251,13 +283,14 @@ impl Cluster {
         plan.apply(Change::Zone(self.zone));
         plan.apply(Change::Services(Update::All(self.services.into_iter().collect())));
         plan.apply(Change::Slices(Update::All(self.slices.into_iter().collect())));
+        plan.set_outliers(self.outliers);
         plan.settle();
         plan
     }
 }
 
 fn targets(plan: &Plan) -> BTreeMap<Frontend, Target> {
-    plan.targets().map(|(frontend, target)| (*frontend, target.clone())).collect()
+    plan.entries().map(|(key, target)| (key, Target { fallback: None, ..target.clone() })).collect()
 }
 
 struct Agent {
@@ -276,7 +309,7 @@ impl Agent {
         {
             // Far tighter than real tables, so that space is reused all the time.
             let backends = stored_backends(&self.plan);
-            let frontends = self.plan.targets().len() as u32 + 3;
+            let frontends = self.plan.entries().count() as u32 + 3;
             let capacity = Capacity { frontends, backends: 2 * backends as u32 + 8 };
             (self.writer, self.model) = (Writer::new(capacity), Model::new(capacity));
             self.model.wanted = targets(&self.plan);
@@ -305,6 +338,10 @@ proptest! {
                     cluster.apply(change.clone());
                     agent.plan.apply(change);
                 }
+                Step::Eject(outliers) => {
+                    cluster.outliers = outliers.clone();
+                    agent.plan.set_outliers(outliers);
+                }
                 Step::Write { failures } => agent.write(failures),
                 Step::ReadersFinish => agent.model.passed = agent.model.issued,
             }
@@ -315,8 +352,8 @@ proptest! {
         prop_assert!(agent.backlog.is_empty());
         prop_assert_eq!(agent.model.contents(), targets(&fresh));
         prop_assert_eq!(agent.plan.used(), fresh.used());
-prop_assert_eq!(agent.plan.stranded(), fresh.stranded());
-prop_assert_eq!(Trouble::ALL.map(|it| agent.plan.problem_count(it)), Trouble::ALL.map(|it| fresh.problem_count(it)));
+        prop_assert_eq!(agent.plan.stranded(), fresh.stranded());
+        prop_assert_eq!(Trouble::ALL.map(|it| agent.plan.problem_count(it)), Trouble::ALL.map(|it| fresh.problem_count(it)));
         let mut anew = Writer::new(Capacity::for_plan(&fresh));
         let mut model = Model { wanted: targets(&fresh), ..Model::new(Capacity::for_plan(&fresh)) };
         anew.fill(&mut model, &fresh).unwrap();

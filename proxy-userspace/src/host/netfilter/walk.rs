@@ -195,3 +195,52 @@ impl<'a> Firewall<'a> {
         None
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    /// Each rule is an action, after `?` if it has a test that cannot be judged. Jumps lead to `below`.
+    fn chain(name: &str, rules: &str) -> Chain {
+        let rule = |text: &str| Rule {
+            conditions: Vec::from_iter(text.starts_with('?').then_some(Condition::Unknown)),
+            action: match text.trim_start_matches('?') {
+                "accept" => Action::Accept,
+                "drop" => Action::Drop,
+                "return" => Action::Return,
+                _ => Action::Jump("below".into()),
+            },
+        };
+        Chain {
+            name: name.into(),
+            rules: rules.split_whitespace().map(rule).collect(),
+            ..Chain::default()
+        }
+    }
+
+    #[test]
+    fn only_a_rule_that_surely_stops_a_packet_is_blamed() {
+        for (drops, base, below, blamed) in [
+            (false, "?drop drop", "", Some("rule 2 of base")),
+            (false, "?accept drop", "", None),
+            (false, "?return drop", "", None),
+            (false, "jump", "drop", Some("rule 1 of below")),
+            (false, "?jump", "drop", None),
+            (true, "?jump", "?drop", Some("the policy of base")),
+            (true, "?jump", "accept", None),
+        ] {
+            let chains = [
+                Chain { hook: Some(Hook::Forward), drops, ..chain("base", base) },
+                chain("below", below),
+            ];
+            let probe = Probe {
+                to: ([10, 0, 0, 1], 80).into(),
+                protocol: 6,
+                device: 0,
+                hook: Hook::Forward,
+                is_translated: false,
+            };
+            assert_eq!(Firewall::new(&chains).stops(probe).as_deref(), blamed, "{base} / {below}");
+        }
+    }
+}

@@ -1,0 +1,6 @@
+//! `--socket-lb=auto`.
+
+mod choice;
+mod records;
+mod scene;
+mod sight;
