@@ -167,7 +167,7 @@ pub struct BackendStats {
 
 impl BackendStats {
     /// How many backends can be observed at once.
-    pub const CAPACITY: usize = 131_072;
+    pub const CAPACITY: usize = 32_768;
     pub const DNS_PORT: u16 = 53;
     const STRIKES: u32 = 3;
     /// Longer than a round trip, so that a burst of new connections is not taken for silence.

@@ -28,7 +28,7 @@ const STREAM_STRIKES: u32 = 64;
 static backend_stats: HashMap<BackendKey, BackendStats, { BackendStats::CAPACITY }, ON_DEMAND> =
     HashMap::new();
 #[btf_map]
-static suspects: RingBuf<BackendKey, { 128 << 10 }> = RingBuf::new();
+static suspects: RingBuf<BackendKey, { 64 << 10 }> = RingBuf::new();
 #[btf_map]
 static port_filter: Array<u64, { PortBit::WORDS }> = Array::new();
 /// A new entry's value, for which the stack has no room.

@@ -33,6 +33,9 @@ pub fn octets(address: IpAddr) -> [u8; 16] {
     }
 }
 
+/// How many hooks an agent has on its cgroup.
+pub const SOCKET_HOOKS: usize = 10;
+
 /// The names of the programs on node-a's cgroup.
 pub fn attached(lab: &Lab) -> Result<Vec<String>> {
     // Without this word, bpftool asks an old kernel for more than it knows.

@@ -20,7 +20,7 @@ use nix::sys::signal::Signal;
 use serde_json::json;
 
 use crate::{
-    bpftool::{attached, bpftool},
+    bpftool::{SOCKET_HOOKS, attached, bpftool},
     faults::*,
     fixture::*,
     node::{await_node, backdate_condition},
@@ -69,12 +69,12 @@ fn detached_links_are_attached_and_pinned_again() -> Result<()> {
             expect_repair(lab, &agent, "hooks", &format!("attached again: {hook}"), || {
                 detach(lab, &hook)
             })?;
-            assert_eq!(attached(lab)?.len(), 9);
+            assert_eq!(attached(lab)?.len(), SOCKET_HOOKS);
         }
         agent.expect_health(GREEN)?;
         agent.kill();
         reaches(lab, &web, &[B1])?;
-        assert_eq!(attached(lab)?.len(), 9, "the new links were not pinned");
+        assert_eq!(attached(lab)?.len(), SOCKET_HOOKS, "the new links were not pinned");
         Ok(())
     })
 }

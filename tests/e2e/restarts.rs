@@ -154,7 +154,7 @@ fn cleanup_removes_all_that_is_ours_and_nothing_else() -> Result<()> {
             &["another socklb agent", "stop it first"],
         );
         reaches(lab, &web, &[B1])?;
-        assert_eq!(attached(lab)?.len(), 10);
+        assert_eq!(attached(lab)?.len(), SOCKET_HOOKS + 1);
 
         agent.kill();
         assert!(cleanup(lab)?.status.success());

@@ -86,7 +86,9 @@ impl Servers {
                     crate::patiently("an address", || socket.bind(&address.into()))?;
                     let (server, mut buffer) =
                         (UdpSocket::from(socket.try_clone()?), vec![0; 1 << 16]);
-                    servers.repeat(socket, move |_| {
+                    servers.repeat(socket, move |socket| {
+                        // After a shutdown there is no sender, on which `recv_from` can panic.
+                        socket.peek_sender()?.as_socket().ok_or(io::ErrorKind::NotConnected)?;
                         let (length, client) = server.recv_from(&mut buffer)?;
                         server
                             .send_to(

@@ -23,10 +23,10 @@ use crate::{
 
 /// Between looks: while there are suspects, and otherwise.
 const PAUSE: [Duration; 2] = [Duration::from_millis(100), Duration::from_millis(1000)];
-/// A backend that no client has used for this long is forgotten.
-const UNUSED: Duration = Duration::from_secs(330);
+/// A backend that no client has used for this long is forgotten: usually, and in a table that is half full.
+const UNUSED: [Duration; 2] = [Duration::from_secs(330), Duration::from_secs(10)];
 const SWEEP_INTERVAL: Duration = Duration::from_secs(10);
-const SWEEP_STEP: usize = 1024;
+const SWEEP_STEP: usize = 2048;
 const CONTROLS: usize = 64;
 
 pub enum Input {
@@ -206,10 +206,11 @@ impl<O: Observer> Monitor<O> {
         if node.now < sweep.next_step {
             return;
         }
+        let unused = UNUSED[usize::from(sweep.in_use > BackendStats::CAPACITY / 2)];
         let swept = node.table.walk(SWEEP_STEP).and_then(|(entries, is_last)| {
             for (key, stats) in entries {
                 let used = time(stats.tried_ns.max(stats.answered_ns));
-                if used + UNUSED < node.now && !detector.suspects(&key) {
+                if used + unused < node.now && !detector.suspects(&key) {
                     node.table.remove(&key)?;
                 } else {
                     sweep.counted += 1;

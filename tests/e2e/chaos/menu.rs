@@ -15,7 +15,7 @@ use crate::{
     faults::*,
     fixture::*,
     node::{await_node, fail_to_start, take_port},
-    outliers::scene::{afflict, await_serving, black_hole, heal},
+    outliers::scene::{afflict, await_serving, black_hole, dialling, heal},
     repairs::repairs,
 };
 
@@ -93,23 +93,31 @@ pub const FAULTS: &[Fault] = &[
     fault("detached sock_ops", 2, true, |stage| {
         stage.repaired(&["hooks"], || detach(stage.lab, "sock_ops"))
     }),
-    fault("black-holed backend", 3, true, |stage| {
+    fault("black-holed backend", 0, true, |stage| {
         let pod = &stage.lab[B1];
         stage.routed_around(|| black_hole(pod), || heal(pod))
     }),
-    fault("refusing backend", 3, true, |stage| {
+    fault("refusing backend", 0, true, |stage| {
         let pod = &stage.lab[B1];
         stage.routed_around(|| afflict(pod, "tcp flags syn reject with tcp reset"), || heal(pod))
     }),
-    fault("dead node", 3, true, |stage| {
+    fault("dead node", 0, true, |stage| {
         let lab = stage.lab;
         stage.routed_around(|| lab.set_connected(NodeB, false), || lab.set_connected(NodeB, true))
     }),
     fault("forwarding off until red", 0, false, |stage| {
         let forward = |value| stage.lab[NodeA].sysctl(&[("ipv4/ip_forward", value)]);
-        forward("0")?;
-        let red = eventually("red", seconds(10), || stage.agent.expect_health([200, 503, 200]));
-        forward("1").and(red)?;
+        let (client, [first, second]) = (&stage.lab[A1], stage.world.spread);
+        [first, second].into_iter().try_for_each(|to| await_serving(client, to, &[A2, B1]))?;
+        let (red, _) = dialling(client, first, |_| {
+            dialling(client, second, |_| {
+                forward("0")?;
+                let red =
+                    eventually("red", seconds(10), || stage.agent.expect_health([200, 503, 200]));
+                forward("1").map(|()| red)
+            })
+        })?;
+        red.0?;
         patiently("green", || stage.agent.expect_health(GREEN))
     }),
     fault("stuck outliers task", 0, false, |stage| stage.hang("outliers")),
@@ -164,20 +172,23 @@ impl Stage<'_> {
         })
     }
 
-    /// Has b1 fail under traffic, until connections keep away from it.
+    /// Has b1 fail under traffic, until connections keep away from it, and then come back.
     fn routed_around(
         &self,
         inflict: impl FnOnce() -> Result<()>,
         mend: impl FnOnce() -> Result<()>,
     ) -> Result<()> {
-        let (client, to) = (&self.lab[A1], self.world.spread);
+        let (client, to) = (&self.lab[A1], self.world.spread[0]);
         await_serving(client, to, &[A2, B1])?;
         let quickly = || traffic::ask_tcp(client, to, traffic::PATIENCE / 10);
         let (ejected, _) = lab::steady::steadily(seconds(1) / 40, quickly, |_| {
             inflict()?;
-            Ok(patiently("the ejection", || (0..20).try_for_each(|_| quickly().map(drop))))
+            Ok(eventually("the ejection", seconds(4), || {
+                (0..20).try_for_each(|_| quickly().map(drop))
+            }))
         })?;
-        mend().and(ejected)
+        mend().and(ejected)?;
+        await_serving(client, to, &[A2, B1])
     }
 
     fn damage(&self, damage: Damage) -> Result<()> {

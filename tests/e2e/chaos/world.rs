@@ -31,8 +31,8 @@ const FROM_OUTSIDE: [u8; 2] = [QUIET, COUNT - 1];
 
 pub struct World<'a> {
     lab: &'a Lab,
-    /// A Service with a backend on each node, which only some faults dial.
-    pub spread: SocketAddr,
+    /// Services with a backend on each node, which only some faults dial.
+    pub spread: [SocketAddr; 2],
     listener: TcpListener,
     /// Each Service's version, as the API server last acknowledged it.
     versions: [AtomicU32; COUNT as usize],
@@ -66,8 +66,11 @@ impl<'a> World<'a> {
         listener.bind(&SocketAddr::from((Ipv4Addr::UNSPECIFIED, BACKEND_PORT)).into())?;
         listener.listen(128)?;
         listener.set_read_timeout(Some(PATIENCE))?;
-        let spread =
-            lab.api.service("spread", json!({"clusterIP": "10.96.51.1"}), &[A2, B1])?.frontend(V4);
+        let spread = |host: u8| {
+            let spec = json!({"clusterIP": format!("10.96.51.{host}")});
+            anyhow::Ok(lab.api.service(&format!("spread-{host}"), spec, &[A2, B1])?.frontend(V4))
+        };
+        let spread = [spread(1)?, spread(2)?];
         let (versions, last_right) =
             (Default::default(), Mutex::new([Instant::now(); COUNT as usize]));
         let world = Self {
@@ -90,7 +93,6 @@ impl<'a> World<'a> {
     fn write(&self, service: u8, version: u32) -> Result<()> {
         let (name, [_, _, high, low]) = (format!("chaos-{service}"), version.to_be_bytes());
         let mut slice = objects::slice_of(&name, [IpAddr::from([10, 128 + service, high, low])]);
-        slice["endpoints"][0]["nodeName"] = NodeA.name().into();
         slice["ports"] =
             json!([{"name": "tcp", "port": BACKEND_PORT}, {"name": "next", "port": BACKEND_PORT}]);
         self.lab.api.put_slice(&slice)?;

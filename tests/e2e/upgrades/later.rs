@@ -42,7 +42,7 @@ fn a_later_releases_state_is_replaced_without_a_gap() -> Result<()> {
             ],
         );
         assert!(!listing(lab, &format!("{PIN_DIR}/live"))?.contains(&"affinity_v2".into()));
-        assert_eq!(attached(lab)?.len(), 9);
+        assert_eq!(attached(lab)?.len(), SOCKET_HOOKS);
         web.set_backends(&[B2])?;
         await_backends(lab, &web, &[B2])
     })

@@ -21,7 +21,7 @@ use lab::{
 use serde_json::{Value, json};
 
 use crate::{
-    bpftool::{attached, bpftool, table},
+    bpftool::{SOCKET_HOOKS, attached, bpftool, table},
     faults::{detach, unhook},
     fixture::*,
     repairs::repairs,
@@ -238,7 +238,12 @@ fn an_upgrade_keeps_every_connection_and_a_rollback_serves() -> Result<()> {
                 },
             )?;
             old.expect_health(GREEN)?;
-            assert_eq!(attached(lab)?.len(), 9);
+            // The first release leaves the hook that it does not know, and the manual says how to remove it.
+            lab[NodeA].sh(&format!("rm {PIN_DIR}/hooks/sock_ops"))?;
+            patiently("the release's hooks alone", || {
+                ensure!(attached(lab)?.len() == SOCKET_HOOKS - 1);
+                Ok(())
+            })?;
             workload.takes_new_clients()?;
             workload.web.set_backends(&[B1])?;
             await_backends(lab, &workload.web, &[B1])?;
@@ -315,11 +320,11 @@ fn a_datapath_that_lacks_maps_and_hooks_is_taken_over_and_then_completed() -> Re
         patiently("the health port", || new.probe("/livez"))?;
         expect_hook_repaired(&new, || detach(lab, "connect4"))?;
         workload.is_intact()?;
-        assert_eq!(attached(lab)?.len(), 8);
+        assert_eq!(attached(lab)?.len(), SOCKET_HOOKS - 1);
 
         lab.api.grant("socklb", &objects::agent_rules())?;
         new.await_ready()?;
-        assert_eq!(attached(lab)?.len(), 9);
+        assert_eq!(attached(lab)?.len(), SOCKET_HOOKS);
         workload.takes_new_clients()
     })
 }
