@@ -2,7 +2,7 @@
 //! Every other request goes on to the real server.
 
 use std::{
-    io::{BufRead as _, BufReader, Read as _, Write as _},
+    io::{BufReader, Read as _, Write as _},
     net::{IpAddr, Shutdown, TcpListener, TcpStream},
     sync::mpsc::{self, Receiver, Sender},
     thread,
@@ -170,30 +170,11 @@ fn flood(
 }
 
 /// Answers one request. The watch of slices is handed to `watches`, and the others stay silent.
-fn serve(api: &Api, mut client: TcpStream, watches: &Sender<TcpStream>) -> Result<()> {
-    client.set_nodelay(true)?;
-    let mut reader = BufReader::new(client.try_clone()?);
-    let head: Vec<String> =
-        (&mut reader).lines().map_while(Result::ok).take_while(|line| !line.is_empty()).collect();
-    let header = |name: &str| head.iter().find_map(|it| it.strip_prefix(name)?.strip_prefix(": "));
-    let mut words = head.first().context("no request")?.split(' ');
-    let (method, path) = words.next().zip(words.next()).context("no request")?;
-    let mut body = vec![0; header("content-length").map_or(Ok(0), str::parse)?];
-    reader.read_exact(&mut body)?;
-
-    if path.contains("watch=true") {
-        write!(client, "HTTP/1.0 200 OK\r\ncontent-type: {PROTOBUF};stream=watch\r\n\r\n")?;
-        if path.contains("/endpointslices") {
-            return Ok(watches.send(client)?);
-        }
-        ensure!(reader.read(&mut [0])? == 0, "the agent wrote to a watch");
-        return Ok(());
+fn serve(api: &Api, client: TcpStream, watches: &Sender<TcpStream>) -> Result<()> {
+    match api.relay(client)? {
+        Some((path, watch)) if path.contains("/endpointslices") => watches.send(watch)?,
+        Some((_, mut watch)) => ensure!(watch.read(&mut [0])? == 0, "the agent wrote to a watch"),
+        None => {}
     }
-    let headers = ["accept", "content-type"].map(|name| header(name).map(|value| (name, value)));
-    let response =
-        api.request(method, path, &Vec::from_iter(headers.into_iter().flatten()), &body)?;
-    let kind = response.headers().get("content-type").context("no content type")?.to_str()?;
-    write!(client, "HTTP/1.0 {}\r\ncontent-type: {kind}\r\n\r\n", response.status())?;
-    std::io::copy(&mut response.into_body().into_reader(), &mut client)?;
     Ok(())
 }

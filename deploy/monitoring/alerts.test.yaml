@@ -178,3 +178,33 @@ tests:
           - exp_labels: {severity: warning, node: a}
             exp_annotations:
               summary: "socklb on a keeps ejecting backends that come back. Its log names them."
+
+  - name: a node stays apart in a quiet cluster, while another lags a moment and one is starting
+    interval: 1m
+    input_series:
+      - {series: 'socklb_cluster_digest{node="a"}', values: 7 7 9x18}
+      - {series: 'socklb_cluster_digest{node="b"}', values: 7 7 7 9x17}
+      - {series: 'socklb_cluster_digest{node="c"}', values: 7x20}
+      - {series: 'socklb_cluster_digest{node="d"}', values: 0x20}
+    alert_rule_test:
+      - {eval_time: 5m, alertname: SocklbNodeOutOfSync}
+      - eval_time: 10m
+        alertname: SocklbNodeOutOfSync
+        exp_alerts:
+          - exp_labels: {severity: warning, node: c}
+            exp_annotations:
+              summary: "socklb on c sees other Services or endpoints than the rest of the fleet."
+
+  - name: a node stands still in a cluster that never does
+    interval: 1m
+    input_series:
+      - {series: 'socklb_cluster_digest{node="a"}', values: 100+3x20}
+      - {series: 'socklb_cluster_digest{node="b"}', values: 200+3x20}
+      - {series: 'socklb_cluster_digest{node="c"}', values: 150x20}
+    alert_rule_test:
+      - eval_time: 12m
+        alertname: SocklbNodeOutOfSync
+        exp_alerts:
+          - exp_labels: {severity: warning, node: c}
+            exp_annotations:
+              summary: "socklb on c sees other Services or endpoints than the rest of the fleet."

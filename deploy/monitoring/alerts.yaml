@@ -28,6 +28,25 @@ groups:
         annotations:
           summary: "socklb on {{ $labels.node }} fails its {{ $labels.check }} check, and may serve old Services."
 
+      # The median is the majority's digest, if there is a majority. In a cluster that changes between
+      # any two scrapes there is none, and a node that is apart is one whose digest stands still.
+      - alert: SocklbNodeOutOfSync
+        expr: |
+          (
+            (socklb_cluster_digest != 0) != scalar(quantile(0.5, socklb_cluster_digest != 0))
+              and on () (
+                2 * count(socklb_cluster_digest == scalar(quantile(0.5, socklb_cluster_digest != 0)))
+                  > count(socklb_cluster_digest != 0)
+              )
+          ) or (
+            (socklb_cluster_digest != 0) and (changes(socklb_cluster_digest[5m]) == 0)
+              and on () (quantile(0.5, changes(socklb_cluster_digest[5m])) > 1)
+          )
+        for: 5m
+        labels: {severity: warning}
+        annotations:
+          summary: "socklb on {{ $labels.node }} sees other Services or endpoints than the rest of the fleet."
+
       # Each restart makes the checks above start again.
       - alert: SocklbRestarting
         expr: changes(process_start_time_seconds{job="socklb"}[30m]) >= 3

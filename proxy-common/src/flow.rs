@@ -124,7 +124,8 @@ pub struct Flow {
     pub forwarding: u8,
     /// 1 once its SYN has been sent again.
     pub has_timed_out: u8,
-    pub _pad: u8,
+    /// 1 if its SYN first went to another backend.
+    pub has_moved: u8,
     /// For UDP, the generation in which the backend was last known to serve.
     pub generation: u32,
     /// The device that the client's first packet came in by.
@@ -166,7 +167,7 @@ impl Flow {
             masqueraded: 0,
             forwarding: 0,
             has_timed_out: 0,
-            _pad: 0,
+            has_moved: 0,
             generation: 0,
             arrival: 0,
             state,

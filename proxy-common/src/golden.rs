@@ -90,7 +90,7 @@ fn the_flow_table_keeps_version_2() {
         client: 0..16, frontend: 16..32, backend: 32..48, masquerade: 48..64, service_port: 64..72,
         client_port: 72..74, frontend_port: 74..76, backend_port: 76..78, inner_port: 78..80,
         masquerade_port: 80..82, protocol: 82..83, kind: 83..84, masqueraded: 84..85,
-        forwarding: 85..86, has_timed_out: 86..87, generation: 88..92, arrival: 92..96, state: 96..152,
+        forwarding: 85..86, has_timed_out: 86..87, has_moved: 87..88, generation: 88..92, arrival: 92..96, state: 96..152,
     });
     assert_layout!(Connection, 56, {
         expires: 0..4, opened: 4..8, client: 8..28, backend: 28..48, phase: 48..49, is_assured: 49..50,

@@ -59,6 +59,16 @@ pub struct AgentReport {
     pub pods: Vec<PodReport>,
     #[serde(default)]
     pub outliers: Vec<OutlierReport>,
+    /// `None` until the first lists, and under `--from-file`.
+    #[serde(default)]
+    pub cluster: Option<ClusterReport>,
+}
+
+#[derive(Clone, Copy, Serialize, Deserialize)]
+#[serde(rename_all = "camelCase")]
+pub struct ClusterReport {
+    pub digest: u64,
+    pub heard_seconds_ago: f64,
 }
 
 #[derive(Clone, Serialize, Deserialize)]

@@ -189,3 +189,22 @@ fn a_pod_with_no_hooks_cannot_pass_source_ranges_as_its_node() -> Result<()> {
         Ok(())
     })
 }
+
+#[test]
+fn a_feature_gate_that_is_off_in_the_file_turns_external_ips_off() -> Result<()> {
+    in_lab(|lab| {
+        let config = lab.sandbox.directory.join("config.yaml");
+        let head = "kind: KubeProxyConfiguration\napiVersion: kubeproxy.config.k8s.io/v1alpha1";
+        std::fs::write(
+            &config,
+            format!("{head}\nfeatureGates: {{AllowServiceExternalIPs: false}}"),
+        )?;
+        let web = lab.api.balanced("web", 1, serde_json::Value::Null, &[B1])?;
+        let flags = [&*format!("--config={}", config.display()), "--feature-gates=Other=false"];
+        let agent = lab.start_agent(NodeA, &flags)?;
+        await_event(lab, "AddressRefused", "AllowServiceExternalIPs is off")?;
+        traffic::expect_backends(&lab[A1], web.balancer(V4), &[B1])?;
+        assert!(traffic::ask_tcp(&lab[A1], web.external_ip(V4), PATIENCE).is_err());
+        has(&agent.log(), "--feature-gates is \"Other=false\": only AllowServiceExternalIPs")
+    })
+}

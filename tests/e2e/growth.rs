@@ -98,18 +98,21 @@ fn tables_grow_to_100_000_frontends_and_2_000_000_backends_under_traffic() -> Re
 }
 
 #[test]
-fn a_service_past_the_limit_keeps_its_old_state_and_the_others_carry_on() -> Result<()> {
+fn a_service_past_the_limit_drops_endpoints_that_go_and_the_others_carry_on() -> Result<()> {
     in_lab(|lab| {
         const FLAGS: &[&str] = &["--max-backends=100", "--health-timeout=2s"];
         let (big, other) = (service(lab, "big", &[B1])?, service(lab, "other", &[B1])?);
         let mut agent = lab.start_agent(NodeA, FLAGS)?;
+        // One pod answers for all of these.
+        lab[A2].ip("route add local 10.245.0.0/24 dev lo")?;
+        lab[NodeA].ip(&format!("route add 10.245.0.0/24 via {}", A2.address(V4)))?;
         lab.api.put_slice(&objects::slice_of(
             "big",
             (1..=100).map(|host| IpAddr::from([10, 245, 0, host])),
         ))?;
-        big.set_backends(&[B2])?;
         let event = await_event(lab, "TooLarge", "--max-backends")?;
         assert_eq!(event["involvedObject"]["uid"], big.created["metadata"]["uid"]);
+        big.set_backends(&[A2])?;
 
         for (restart, backend) in [(false, A2), (true, B2)] {
             if restart {
@@ -119,12 +122,14 @@ fn a_service_past_the_limit_keeps_its_old_state_and_the_others_carry_on() -> Res
             other.set_backends(&[backend])?;
             await_backends(lab, &other, &[backend])?;
             lab::throughout("health", seconds(3), || {
-                reaches(lab, &big, &[B1]).and(agent.expect_health(GREEN))
+                traffic::expect_backends(&lab[A1], big.frontend(V4), &[A2])
+                    .and(agent.expect_health(GREEN))
             })?;
-            assert_has(&agent.log(), &["Service lab/big: keeps its old state"]);
+            assert_has(&agent.log(), &["Service lab/big: is served by only some of its endpoints"]);
             assert_eq!(agent.metric("socklb_skipped_objects{reason=\"TooLarge\"}")?, 1.0);
             assert!(lab.api.get(&objects::node_path(NodeA))?["spec"]["taints"].is_null());
         }
+        big.set_backends(&[B2])?;
         lab.api.delete(&format!("{}/big", objects::SLICES))?;
         await_backends(lab, &big, &[B2])?;
         await_metric(&agent, "socklb_skipped_objects{reason=\"TooLarge\"}", |count| count == 0.0)

@@ -1,13 +1,14 @@
 //! Tests that change the whole machine, and so run only in a guest.
 
-use anyhow::{Result, ensure};
-use lab::{Place::*, throughout};
+use anyhow::{Context as _, Result, ensure};
+use lab::{Place::*, objects, throughout};
 use nix::{
     sys::time::TimeSpec,
     time::{ClockId, clock_gettime, clock_settime},
 };
+use serde_json::json;
 
-use crate::{fixture::*, node::await_node};
+use crate::{fixture::*, node::await_node, outsized};
 
 #[test]
 #[ignore = "sets the clock, so only `cargo xtask vm` runs it"]
@@ -46,5 +47,37 @@ fn processes_that_share_one_cgroup_are_not_taken_for_a_container() -> Result<()>
         );
         let doctor = lab[NodeA].command("unshare").args(["-m", "sh", "-ec", &script]).output()?;
         has(&String::from_utf8(doctor.stdout)?, "a connected UDP socket is moved")
+    })
+}
+
+#[test]
+#[ignore = "turns on the memory controller for the whole machine, so only `cargo xtask vm` runs it"]
+fn growth_past_the_containers_memory_limit_is_refused_and_the_agent_lives() -> Result<()> {
+    ensure!(lab::guest::certificate().is_some(), "this is not a guest");
+    in_lab(|lab| {
+        let holder = std::fs::read_to_string(format!("/proc/{}/cgroup", lab[NodeA].pid()))?;
+        let root = lab.sandbox.cgroup.parent().context("no parent")?;
+        let own = root.join(holder.trim().trim_start_matches("0::/"));
+        let above = Vec::from_iter(own.ancestors().skip(1).take_while(|it| it.starts_with(root)));
+        above
+            .iter()
+            .rev()
+            .try_for_each(|it| std::fs::write(it.join("cgroup.subtree_control"), "+memory"))?;
+        std::fs::write(own.join("memory.max"), "96M")?;
+
+        let web = service(lab, "web", &[B1])?;
+        let mut agent = lab.start_agent(NodeA, &[])?;
+        // These million backends would take twice the limit.
+        lab.api.create(
+            objects::SERVICES,
+            &objects::service("huge", json!({"ports": outsized::ports(1000)})),
+        )?;
+        outsized::slices(1000, 1000).iter().try_for_each(|slice| lab.api.put_slice(slice))?;
+        await_event(lab, "TooLarge", "memory limit")?;
+        web.set_backends(&[B2])?;
+        await_backends(lab, &web, &[B2])?;
+        agent.ensure_running()?;
+        has(&std::fs::read_to_string(own.join("memory.events"))?, "oom_kill 0")?;
+        has(&agent.log(), "memory limit lowers the tables' limits")
     })
 }

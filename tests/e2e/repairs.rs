@@ -64,7 +64,7 @@ fn detached_links_are_attached_and_pinned_again() -> Result<()> {
         for hook in ["connect", "sendmsg", "recvmsg", "getpeername"]
             .iter()
             .flat_map(|call| [4, 6].map(|v| format!("{call}{v}")))
-            .chain(["sock_release".into()])
+            .chain(["sock_release", "sock_ops"].map(String::from))
         {
             expect_repair(lab, &agent, "hooks", &format!("attached again: {hook}"), || {
                 detach(lab, &hook)

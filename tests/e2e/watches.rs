@@ -1,7 +1,13 @@
 //! The agent against an API server that refuses, restarts and holds bad objects.
 
+use std::{
+    net::{TcpListener, TcpStream},
+    sync::atomic::{AtomicBool, Ordering},
+    thread,
+};
+
 use anyhow::{Result, ensure};
-use lab::{Family::V4, Place::*, objects, patiently};
+use lab::{Agent, Family::V4, Place::*, eventually, objects, patiently};
 use nix::sys::signal::Signal;
 use serde_json::{Value, json};
 
@@ -12,7 +18,15 @@ fn a_relist_replaces_the_state() -> Result<()> {
     in_lab(|lab| {
         let (deleted, emptied) = (service(lab, "deleted", &[B1])?, service(lab, "emptied", &[B1])?);
         emptied.set_slices("kept", objects::tcp_and_udp(lab::traffic::PORT), &[B2])?;
-        let agent = lab.start_agent(NodeA, &[])?;
+        // The API server compresses only a list of some size.
+        let filler = |n: u8| {
+            objects::service(
+                &format!("filler-{n}"),
+                json!({"clusterIP": format!("10.96.9.{n}"), "selector": {"long": "x".repeat(1000)}}),
+            )
+        };
+        lab.control_plane()?.store(&Vec::from_iter((1..200).map(filler)))?;
+        let agent = lab.start_agent(NodeA, &["--log-level=debug"])?;
         reaches(lab, &emptied, &[B1, B2])?;
 
         // A restarted API server has no history, so these are never sent as events.
@@ -31,8 +45,93 @@ fn a_relist_replaces_the_state() -> Result<()> {
         await_backends(lab, &added, &[A2])?;
         reaches(lab, &emptied, &[B2])?;
         is_unserved(lab, &deleted)?;
-        assert_has(&agent.log(), &["answered 410"]);
+        assert_has(
+            &agent.log(),
+            &[
+                "answered 410",
+                "server=\"172.30.0.1:6443\"",
+                "cached=true compressed=true",
+                "lab/added",
+            ],
+        );
         Ok(())
+    })
+}
+
+const DIGEST: &str = "socklb_cluster_digest";
+const LAST_HEARD: &str = "socklb_api_last_heard_seconds";
+
+#[test]
+fn a_cluster_that_is_restored_from_a_backup_is_followed() -> Result<()> {
+    in_own_lab(|lab| {
+        let web = service(lab, "web", &[B1])?;
+        // etcd writes its log a moment after it has answered.
+        thread::sleep(seconds(1));
+        lab.with_control_plane_down("cp -a etcd backup")?;
+        let agent = lab.start_agent(NodeA, &[])?;
+        (0..100).try_for_each(|n| web.set_backends(&[[B1, A2][n % 2]]))?;
+        await_backends(lab, &web, &[A2])?;
+        lab.with_control_plane_down("rm -r etcd; mv backup etcd")?;
+        web.set_backends(&[B2])?;
+        eventually("the change", seconds(15), || reaches(lab, &web, &[B2]))?;
+        has(&agent.log(), "as when etcd is restored")
+    })
+}
+
+#[test]
+fn nodes_with_one_view_have_one_digest_and_one_that_is_cut_off_shows_it() -> Result<()> {
+    in_lab(|lab| {
+        let web = service(lab, "web", &[A2])?;
+        let early = lab.start_agent(NodeA, &[])?;
+        service(lab, "brief", &[B1])?.set_backends(&[B2])?;
+        web.set_backends(&[A2, B1])?;
+        let late = lab.start_agent(NodeB, &[])?;
+        let agree = |one: &Agent, other: &Agent| {
+            let digests = [one.metric(DIGEST)?, other.metric(DIGEST)?];
+            ensure!(digests[0] == digests[1] && digests[0] != 0.0, "they are {digests:?}");
+            Ok(digests[0])
+        };
+        let before = patiently("one digest", || agree(&early, &late))?;
+        let (_, status) = crate::outliers::scene::ask(lab, &["status"])?;
+        assert_eq!(status["cluster"]["digest"], before as u64);
+
+        lab[NodeB].nft("table inet cut { chain in { type filter hook input priority 0; tcp sport 6443 drop; }; }")?;
+        web.set_backends(&[B1])?;
+        await_metric(&early, DIGEST, |digest| digest != before)?;
+        await_metric(&late, LAST_HEARD, |seconds| seconds > 3.0)?;
+        assert_eq!(late.metric(DIGEST)?, before);
+        lab[NodeB].nft("delete table inet cut")?;
+        patiently("one digest again", || agree(&early, &late))?;
+        has(&early.metrics()?, "socklb_build_info{version=\"")
+    })
+}
+
+#[test]
+#[ignore = "slow, so only `cargo xtask test --full` runs it"]
+fn a_watch_that_stalls_on_a_live_connection_shows_and_is_replaced_by_a_list() -> Result<()> {
+    in_own_lab(|lab| {
+        let web = service(lab, "web", &[B1])?;
+        let listener = TcpListener::bind((Control.address(V4), 0))?;
+        let (address, is_over) = (listener.local_addr()?, AtomicBool::new(false));
+        let test = || {
+            let agent = lab.start_agent(NodeA, &[&format!("--master=http://{address}")])?;
+            web.set_backends(&[B2])?;
+            eventually("silence", seconds(125), || Ok(ensure!(agent.metric(LAST_HEARD)? > 115.0)))?;
+            reaches(lab, &web, &[B1])?;
+            await_backends(lab, &web, &[B2])?;
+            has(&agent.log(), "no answer for 2m 10s")
+        };
+        thread::scope(|scope| {
+            scope.spawn(|| {
+                let clients = listener.incoming().flatten();
+                let clients = clients.take_while(|_| !is_over.load(Ordering::Relaxed));
+                // Each watch stays open, and says nothing.
+                drop(Vec::from_iter(clients.map(|client| lab.api.relay(client))));
+            });
+            let outcome = test();
+            is_over.store(true, Ordering::Relaxed);
+            TcpStream::connect(address).map_err(Into::into).and(outcome)
+        })
     })
 }
 

@@ -18,7 +18,7 @@ const ETCD: &str = "http://127.0.0.1:2379";
 
 pub struct ControlPlane {
     api_server: Mutex<Option<Process>>,
-    _etcd: Process,
+    etcd: Mutex<Option<Process>>,
 }
 
 impl ControlPlane {
@@ -31,10 +31,20 @@ impl ControlPlane {
             USERS.map(|user| format!("{user},{user},{user},{}\n", group(user))).concat(),
         )?;
         host.sh(&format!(
-            "openssl ecparam -name prime256v1 -genkey -noout -out '{}/accounts.key'",
+            "cd '{}'; openssl ecparam -name prime256v1 -genkey -noout -out accounts.key
+             openssl req -x509 -key accounts.key -subj /CN=clients -out clients.crt",
             directory.display()
         ))?;
 
+        let control_plane = Self {
+            api_server: Mutex::new(None),
+            etcd: Mutex::new(Some(Self::start_etcd(host, sandbox)?)),
+        };
+        control_plane.start_api_server(host, sandbox)?;
+        Ok(control_plane)
+    }
+
+    fn start_etcd(host: &Host, sandbox: &Sandbox) -> Result<Process> {
         let mut etcd = host.command("etcd");
         etcd.args([
             "--unsafe-no-fsync",
@@ -42,15 +52,21 @@ impl ControlPlane {
             "--listen-peer-urls=http://127.0.0.1:2380",
         ])
         .args(["--listen-client-urls", ETCD, "--advertise-client-urls", ETCD, "--data-dir"])
-        .arg(directory.join("etcd"));
+        .arg(sandbox.directory.join("etcd"));
         let etcd = Process::spawn(etcd, sandbox.log("etcd"))?;
         patiently("etcd", || {
             ureq::get(format!("{ETCD}/health")).config().proxy(None).build().call()
         })?;
 
-        let control_plane = Self { api_server: Mutex::new(None), _etcd: etcd };
-        control_plane.start_api_server(host, sandbox)?;
-        Ok(control_plane)
+        Ok(etcd)
+    }
+
+    /// Runs `script` in the control plane's folder, while etcd is stopped. Its data are in `etcd`.
+    pub(crate) fn without_etcd(&self, host: &Host, sandbox: &Sandbox, script: &str) -> Result<()> {
+        let mut etcd = self.etcd.lock().unwrap_or_else(|poisoned| poisoned.into_inner());
+        *etcd = None;
+        host.sh(&format!("cd '{}'; {script}", sandbox.directory.display()))?;
+        Self::start_etcd(host, sandbox).map(|started| *etcd = Some(started))
     }
 
     /// Self-signed, so it is also the authority.
@@ -70,6 +86,7 @@ impl ControlPlane {
             format!("--secure-port={PORT}"),
             format!("--service-cluster-ip-range={SERVICE_RANGES}"),
             file("cert-dir", ""),
+            file("client-ca-file", "clients.crt"),
             file("token-auth-file", "tokens.csv"),
             file("service-account-key-file", "accounts.key"),
             file("service-account-signing-key-file", "accounts.key"),

@@ -12,7 +12,9 @@ use serde_json::json;
 use crate::{Family, Host, Lab, Place, Process, objects::Service, patiently, traffic};
 
 pub const PORT: u16 = 53;
-const COREFILE: &str = ".:53 {\n    hosts {\n        192.0.2.1 web.lab\n    }\n}\n";
+/// As in a cluster, other names go upstream. Nothing answers there.
+const COREFILE: &str =
+    ".:53 {\n hosts {\n 192.0.2.1 web.lab\n fallthrough\n }\n forward . 127.0.0.1:5353\n}\n";
 const QUERY: &[u8] = b"id\x01\0\0\x01\0\0\0\0\0\0\x03web\x03lab\0\0\x01\0\x01";
 const ANSWER: [u8; 4] = [192, 0, 2, 1];
 /// How long a lookup waits. It is not tried again.
@@ -20,6 +22,7 @@ const PATIENCE: Duration = Duration::from_secs(1);
 
 impl Lab {
     pub fn start_coredns(&self, pod: Place) -> Result<Process> {
+        self[pod].nft("table inet upstream { chain in { type filter hook input priority 0; udp dport 5353 drop; }; }")?;
         let corefile = self.sandbox.directory.join(format!("Corefile-{pod}"));
         fs::write(&corefile, COREFILE)?;
         let mut command = self[pod].command("coredns");

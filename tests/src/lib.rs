@@ -19,12 +19,17 @@ pub mod pod;
 mod pod_network;
 mod process;
 mod proxy;
+mod relay;
 mod sandbox;
 pub mod steady;
 pub mod traffic;
 mod wait;
 
-use std::{ops::Index, path::PathBuf, time::Duration};
+use std::{
+    ops::Index,
+    path::{Path, PathBuf},
+    time::Duration,
+};
 
 use anyhow::{Context as _, Result};
 use serde_json::json;
@@ -195,6 +200,31 @@ impl Lab {
         self.control_plane()?
             .start_api_server(&self[Place::Control], &self.lease.control().sandbox)?;
         self.api.await_ready()
+    }
+
+    /// Restarts the control plane. Meanwhile it runs `script` in the folder that has etcd's data in `etcd`.
+    pub fn with_control_plane_down(&self, script: &str) -> Result<()> {
+        self.stop_api_server()?;
+        let sandbox = &self.lease.control().sandbox;
+        self.control_plane()?.without_etcd(&self[Place::Control], sandbox, script)?;
+        self.start_api_server()
+    }
+
+    /// Writes `user`'s certificate and key as plain `openssl x509 -req` makes them.
+    pub fn certify(&self, user: &str, certificate: &Path, key: &Path) -> Result<()> {
+        let script = format!(
+            "cd '{}'; openssl req -new -newkey rsa:2048 -nodes -subj /CN={user} -keyout '{}' 2>/dev/null |
+             openssl x509 -req -CA clients.crt -CAkey accounts.key -set_serial 1 -out '{}' 2>/dev/null",
+            self.lease.control().sandbox.directory.display(),
+            key.display(),
+            certificate.display()
+        );
+        self[Place::Control].sh(&script).map(drop)
+    }
+
+    /// The API server's, which is its own authority.
+    pub fn api_certificate(&self) -> &Path {
+        &self.certificate
     }
 
     /// Makes both nodes drop what conntrack calls invalid, as Calico does.

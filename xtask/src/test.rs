@@ -14,7 +14,14 @@ use crate::{
 };
 
 /// The tests that do not fit in half an hour on two cores. The other ignored ones need the guest.
-const SLOW: [&str; 5] = ["--ignored", "behaviour::", "churn::", "cargo_install", "a_quiet_watch"];
+const SLOW: [&str; 6] = [
+    "--ignored",
+    "behaviour::",
+    "churn::",
+    "cargo_install",
+    "a_quiet_watch",
+    "a_watch_that_stalls",
+];
 
 pub fn run(filters: &[String], full: bool) -> Result<()> {
     privilege::explain()?;

@@ -133,6 +133,7 @@ pub fn new_flow(skb: Skb, ctx: &mut PacketContext) -> Result<Handle, Action> {
     (flow.get().backend, flow.get().backend_port) =
         (words::copy(&ctx.backend.address), ctx.backend.port);
     (flow.get().service_port, flow.get().generation) = (ctx.service_port, generation);
+    flow.get().has_moved = (ctx.avoided.port != 0).into();
     let has_port = claim_port(skb, flow, ctx);
     let is_open = has_port && flow.claim(FlowKey::Request, Claim::Urgent, ctx.now);
     if !is_open {

@@ -1,9 +1,9 @@
 //! Observes datagrams and ICMP errors for outlier detection, for the clients of both paths: no socket
 //! hook sees what a connected UDP socket sends, or which error ended a handshake.
 //!
-//! Each packet is seen once, where it enters the node, and with the backend's own address.
+//! Each packet is seen once, where it enters the node, and with the backend's and the client's own addresses.
 
-use proxy_common::{Backend, Clients, Interface, PortBit, Protocol, Tuple};
+use proxy_common::{Backend, Clients, PortBit, Protocol, Tuple};
 
 use super::{
     context::{self, PacketContext},
@@ -53,8 +53,7 @@ extern "C" fn socklb_see_exchange(is_translated: u64) -> u64 {
     let protocol = if ctx.packet.is_tcp() { Protocol::Tcp } else { Protocol::Udp };
     let is_datagram = ctx.packet.content == Content::Transport;
     if is_datagram && observe::is_set(PortBit::of_backend(destination_port)) {
-        let is_pods = ctx.interface.has(Interface::POD);
-        let client = if is_pods { Clients::at(&tuple.source) } else { Clients::NODE };
+        let client = Clients::at(&tuple.source);
         let backend = &Backend::new(tuple.destination, destination_port);
         Subject { backend, protocol, client_port: source_port }.saw(Event::Tried, client);
     }
@@ -64,8 +63,7 @@ extern "C" fn socklb_see_exchange(is_translated: u64) -> u64 {
         Unreachable::Host if !is_datagram => Event::Unreachable,
         _ => return 0,
     };
-    // A reply does not show whether its client is a pod.
-    let client = Clients::at(&tuple.destination).with(Clients::NODE);
+    let client = Clients::at(&tuple.destination);
     let backend = &Backend::new(tuple.source, source_port);
     Subject { backend, protocol, client_port: 0 }.saw(event, client);
     0

@@ -52,6 +52,10 @@ pub fn retried(flow: &mut Flow, ctx: &PacketContext) -> Option<SharedSet> {
     }
     saw(flow, if flow.has_timed_out == 0 { Event::TimedOut } else { Event::Repeated });
     flow.has_timed_out = 1;
+    // Each move abandons an answer that may only be slow.
+    if flow.has_moved != 0 {
+        return None;
+    }
     SharedSet::of_packet(&ctx.packet.tuple)
         .filter(|set| set.policy().affinity_seconds == 0 && set.may_eject())
 }

@@ -24,6 +24,7 @@ mod refuse;
 mod rewrite;
 mod skb;
 mod snat;
+mod stand_in;
 mod strays;
 mod wire;
 

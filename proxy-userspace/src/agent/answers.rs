@@ -10,7 +10,7 @@ use super::{
     shared::Shared,
 };
 use crate::{
-    control::{AgentReport, CheckReport, Query},
+    control::{AgentReport, CheckReport, ClusterReport, Query},
     version::VERSION,
 };
 
@@ -23,10 +23,8 @@ pub(super) async fn answer(shared: Arc<Shared>, datapath: Mailbox, query: Query)
             drop(reply.send(serde_json::to_vec(&plan.is_complete().then(|| plan.directory()))))
         }),
         Query::Accounts(subject) => Box::new(move |plan| {
-            drop(
-                reply
-                    .send(serde_json::to_vec(&plan.is_complete().then(|| plan.accounts(&subject)))),
-            )
+            let accounts = plan.is_complete().then(|| plan.accounts(&subject)).flatten();
+            drop(reply.send(serde_json::to_vec(&accounts)))
         }),
     };
     datapath.send(Message::Question(question));
@@ -60,5 +58,9 @@ fn report(Shared { settings, status, pods, outliers, .. }: &Shared) -> AgentRepo
         warnings: verdict.warnings,
         pods: pods.load().to_vec(),
         outliers: outliers.load().to_vec(),
+        cluster: status.view().map(|view| ClusterReport {
+            digest: view.digest.number(),
+            heard_seconds_ago: view.heard.elapsed().as_millis() as f64 / 1000.0,
+        }),
     }
 }

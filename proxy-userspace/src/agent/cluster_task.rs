@@ -83,7 +83,7 @@ pub async fn run(
     let on_pods = |event: WatchEvent<Pod>| match event {
         WatchEvent::Update(update) => pods.send(Input::Pods(update)),
         WatchEvent::Withheld => pods.send(Input::NoPods),
-        WatchEvent::Up | WatchEvent::Down(_) => {}
+        WatchEvent::Heard(_) | WatchEvent::Up | WatchEvent::Down(_) => {}
     };
     let pods = async {
         if settings.socket_lb != SocketLb::Auto {
@@ -118,6 +118,7 @@ async fn watch<T: Watched>(
             }
             deliver(update)
         }
+        WatchEvent::Heard(digest) => shared.status.post_heard(T::KIND, digest),
         WatchEvent::Up => shared.status.post_watch(T::KIND, None),
         WatchEvent::Down(reason) => shared.status.post_watch(T::KIND, Some(reason)),
         WatchEvent::Withheld => {}

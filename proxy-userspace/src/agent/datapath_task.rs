@@ -35,7 +35,7 @@ use crate::{
     },
     host::network::Network,
     outliers,
-    plan::{Plan, Problem, Target},
+    plan::{Plan, Problem, Size},
     pod_paths::{self, Input, PodInterfaces},
     pollable,
     udp_rebind::Notifier,
@@ -56,6 +56,7 @@ pub struct DatapathTask {
     metrics: SyncMetrics,
     rebinder: Notifier,
     flow_keepers: Sender<FlowKeeper>,
+    interfaces: Sender<()>,
     pods: pod_paths::Outbox,
     outliers: pollable::Sender<outliers::Input>,
     /// As last sent to `pods`.
@@ -66,6 +67,7 @@ pub struct DatapathTask {
 pub struct Followers {
     pub rebinder: Notifier,
     pub flow_keepers: Sender<FlowKeeper>,
+    pub interfaces: Sender<()>,
     pub pods: pod_paths::Outbox,
     pub outliers: pollable::Sender<outliers::Input>,
 }
@@ -77,28 +79,38 @@ impl DatapathTask {
         network: Network,
         arrivals: Receiver<Arrival>,
         events: Recorder,
-        Followers { rebinder, flow_keepers, pods, outliers }: Followers,
+        Followers { rebinder, flow_keepers, interfaces, pods, outliers }: Followers,
     ) -> Self {
         let Shared { settings, metrics, .. } = &*shared;
-        let plan =
-            Plan::new(settings.limit).allowing_external_ips(settings.external_ip_ranges.clone());
+        let limit =
+            settings.limit.least(datapath.memory_limit().map_or(Size::LIMIT, Size::for_memory));
+        if limit != settings.limit {
+            info!(
+                frontends = limit.frontends,
+                backends = limit.backends,
+                "the container's memory limit lowers the tables' limits"
+            );
+        }
+        let plan = Plan::new(limit).allowing_external_ips(settings.external_ip_ranges.clone());
         let mut task = Self {
             reconciler: Reconciler::new(plan),
             verifier: Verifier::new(VerifierMetrics::new(metrics.clone()), events.clone()),
             node: NodeView::new(network, &settings.source),
-            metrics: SyncMetrics::new(metrics.clone(), settings.limit),
+            metrics: SyncMetrics::new(metrics.clone(), limit),
             shared,
             arrivals,
             events,
             datapath,
             rebinder,
             flow_keepers,
+            interfaces,
             pods,
             outliers,
             pod_interfaces: None,
         };
         task.update_topology(Instant::now());
         // The first probe must already see an inherited datapath.
+        task.verifier.check_tc_hooks(&task.datapath);
         task.check();
         task.publish_health_ports();
         task.publish_status();
@@ -109,20 +121,12 @@ impl DatapathTask {
         let mut next_check = Instant::now() + CHECK_INTERVAL;
         loop {
             pulse.beat();
-            let is_busy = self.verifier.has_pods_to_hook();
-            let patience = if is_busy {
-                Duration::ZERO
-            } else {
-                next_check.saturating_duration_since(Instant::now())
-            };
+            let patience = next_check.saturating_duration_since(Instant::now());
             match self.arrivals.recv_timeout(patience) {
                 Ok(first) => self.take_in(first),
                 Err(RecvTimeoutError::Timeout) => {}
                 // The cluster thread died. The checks go on until the watchdog acts.
                 Err(RecvTimeoutError::Disconnected) => thread::sleep(patience),
-            }
-            if is_busy {
-                self.verifier.check_tc_hooks(&mut self.datapath);
             }
             if Instant::now() >= next_check {
                 self.check();
@@ -154,9 +158,10 @@ impl DatapathTask {
                 }
                 Message::Network(listed) => node_changed |= self.node.set_network(listed),
                 Message::StartedPods(pods) => {
-                    self.datapath.set_started_pods(pods);
+                    self.datapath.tc_hooks().set_started_pods(pods);
                     pods_started = true;
                 }
+                Message::Hooked(report) => self.verifier.take_tc_report(*report, &self.datapath),
                 Message::Interest(interest) => self.reconciler.watch_pools(interest),
                 Message::Outliers(outliers) => self.reconciler.set_outliers(outliers),
                 Message::Question(question) => questions.push(question),
@@ -172,7 +177,8 @@ impl DatapathTask {
             self.publish_health_ports();
         }
         if node_changed || (pods_started && self.verifier.has_unhooked_pods()) {
-            self.verifier.check_tc_hooks(&mut self.datapath);
+            // If that thread is gone, health says so.
+            let _ = self.interfaces.send(());
         }
         questions.into_iter().for_each(|question| question(self.reconciler.plan()));
     }
@@ -337,8 +343,8 @@ impl Kernel for Supervised<'_> {
         self.0.is_synced()
     }
 
-    fn lookup(&self, frontend: &Frontend) -> Option<Target> {
-        self.0.lookup(frontend)
+    fn frontends(&self) -> Vec<(Frontend, u64)> {
+        self.0.frontends()
     }
 
     fn write(&mut self, plan: &Plan, backlog: &mut Backlog) -> Result<(), WriteError> {

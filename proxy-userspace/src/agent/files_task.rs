@@ -1,8 +1,8 @@
 //! Takes the place of the cluster's thread under `--from-file`.
 
-use std::{convert::Infallible, thread, time::Duration};
+use std::{collections::BTreeSet, convert::Infallible, thread, time::Duration};
 
-use tracing::{error, info};
+use tracing::{error, info, warn};
 
 use super::{
     messages::{Mailbox, Message, NodeAddresses},
@@ -23,9 +23,13 @@ pub(super) fn run(
     pulse: &Pulse,
 ) -> Infallible {
     let (mut changed, mut reported) = (true, Vec::new());
+    let mut remarked = BTreeSet::new();
     loop {
         if changed {
             info!("read the files");
+            let remarks = BTreeSet::from_iter(files.remarks().map(|(remark, _)| remark));
+            remarks.difference(&remarked).for_each(|remark| warn!("{remark}"));
+            remarked = remarks;
             let addresses = files.node().map(NodeAddresses::of).unwrap_or_default();
             datapath.send(Message::NodeAddresses(addresses));
             files.changes().into_iter().for_each(|change| datapath.send(Message::Cluster(change)));

@@ -61,10 +61,10 @@ pub fn run(
             next_audit = began + (took * AUDIT_SHARE).clamp(AUDIT_INTERVAL, LONGEST_INTERVAL);
         }
         let was_troubled = trouble.is_some();
-        trouble = report
-            .as_ref()
-            .err()
-            .map(|error| format!("the flow table cannot grow or be checked: {error:#}"));
+        trouble = match &report {
+            Ok(report) => report.refusal.clone(),
+            Err(error) => Some(format!("the flow table cannot grow or be checked: {error:#}")),
+        };
         shared.status.post_flow_trouble(trouble.clone());
         trouble.iter().filter(|_| !was_troubled).for_each(|it| warn!("{it}"));
         let Ok(report) = report else { continue };

@@ -11,6 +11,7 @@ use ipnet::IpNet;
 
 use crate::{
     cluster::{facts::Change, node::Node},
+    datapath::TcReport,
     host::network::{NetnsId, Network},
     plan::{Interest, OutliersByService, Plan},
     pod_paths,
@@ -28,6 +29,8 @@ pub enum Message {
     /// The backends that outlier detection wants the pools of.
     Interest(Interest),
     Outliers(OutliersByService),
+    /// What a round of the interfaces' thread has found.
+    Hooked(Box<TcReport>),
     Question(Question),
 }
 

@@ -12,6 +12,7 @@ mod files_task;
 mod firewall_task;
 mod flows_task;
 mod health_task;
+mod interfaces_task;
 mod messages;
 mod metrics;
 mod network_task;
@@ -164,14 +165,19 @@ fn start(shared: &Arc<Shared>) -> Result<DatapathTask> {
     let theirs = shared.clone();
     status.tasks.spawn(Task::Sockets, move |pulse| sockets_task::run(&theirs, pulse, &written))?;
     let (outliers, outliers_inbox) = pollable::channel().context("cannot make an eventfd")?;
+    let ((interfaces, changes), hooks) = (mpsc::channel(), datapath.tc_hooks().clone());
     let task = DatapathTask::new(
         shared.clone(),
         datapath,
         network.clone(),
         arrivals,
         recorder.clone(),
-        Followers { rebinder, flow_keepers, pods, outliers },
+        Followers { rebinder, flow_keepers, interfaces, pods, outliers },
     );
+    let theirs = mailbox.clone();
+    status.tasks.spawn(Task::Interfaces, move |pulse| {
+        interfaces_task::run(&hooks, &changes, &theirs, pulse)
+    })?;
     if settings.socket_lb == SocketLb::Auto {
         let (theirs, datapath, events) = (shared.clone(), mailbox.clone(), recorder.clone());
         status.tasks.spawn(Task::Pods, move |pulse| {

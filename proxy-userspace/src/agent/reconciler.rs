@@ -6,12 +6,16 @@ use std::time::{Duration, Instant};
 
 use anyhow::Result;
 use proxy_common::Frontend;
+use tracing::debug;
 
 use crate::{
-    cluster::{backoff::Backoff, facts::Change},
+    cluster::{
+        backoff::Backoff,
+        facts::{Change, Decoded, Update},
+    },
     datapath::{Backlog, WriteError},
     health::observations::Failure,
-    plan::{Interest, OutliersByService, Plan, PoolUpdate, Problem, Target, Trigger},
+    plan::{Interest, OutliersByService, Plan, PoolUpdate, Problem, Trigger},
 };
 
 /// How long complete lists wait for the Node, whose zone decides their hints. Longer than a retry.
@@ -21,7 +25,8 @@ const NODE_PATIENCE: Duration = Duration::from_secs(10);
 pub trait Kernel {
     /// Whether the tables are this agent's own, so that they can be written in place.
     fn is_synced(&self) -> bool;
-    fn lookup(&self, frontend: &Frontend) -> Option<Target>;
+    /// Each frontend that the tables have, with its [`Set::service`](proxy_common::Set::service).
+    fn frontends(&self) -> Vec<(Frontend, u64)>;
     /// Leaves in `backlog` what it could not write.
     fn write(&mut self, plan: &Plan, backlog: &mut Backlog) -> Result<(), WriteError>;
     fn install(&mut self, plan: &Plan) -> Result<()>;
@@ -101,6 +106,14 @@ impl Reconciler {
 
     pub fn apply(&mut self, change: Change) {
         self.is_node_listed |= matches!(change, Change::Zone(_));
+        match &change {
+            Change::Services(Update::One(name, _)) => debug!("Service {name} has changed"),
+            Change::Slices(Update::One(name, Decoded::Usable(slice))) => {
+                debug!("Service {} has changed, in EndpointSlice {name}", slice.service)
+            }
+            Change::Slices(Update::One(name, _)) => debug!("EndpointSlice {name} has gone"),
+            _ => {}
+        }
         self.plan.apply(change);
     }
 
@@ -154,7 +167,7 @@ impl Reconciler {
             && (self.is_node_listed || now() - since > NODE_PATIENCE)
         {
             self.phase = Phase::Following(now());
-            self.plan.inherit(|frontend| kernel.lookup(frontend));
+            self.plan.inherit(|| kernel.frontends());
         }
         matches!(self.phase, Phase::Following(_))
     }

@@ -7,7 +7,7 @@ use std::{
 };
 
 use anyhow::{Result, ensure};
-use proxy_common::Frontend;
+use proxy_common::{Frontend, Set};
 use tokio::time::advance;
 
 use super::reconciler::{Install, Kernel, Progress, Reconciler};
@@ -40,8 +40,8 @@ impl Kernel for FakeKernel {
         self.tables.is_some()
     }
 
-    fn lookup(&self, frontend: &Frontend) -> Option<Target> {
-        self.tables.as_ref()?.get(frontend).cloned()
+    fn frontends(&self) -> Vec<(Frontend, u64)> {
+        self.tables.iter().flatten().map(|(at, it)| (*at, Set::service(it.service_port))).collect()
     }
 
     fn write(&mut self, plan: &Plan, backlog: &mut Backlog) -> Result<(), WriteError> {
@@ -101,7 +101,7 @@ impl Node {
     }
 
     fn serves(&self, host: u8) -> bool {
-        self.kernel.lookup(&frontend(host)).is_some()
+        self.kernel.frontends().iter().any(|(at, _)| *at == frontend(host))
     }
 
     fn waiting_since(&self) -> Option<Instant> {

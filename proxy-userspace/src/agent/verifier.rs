@@ -1,14 +1,12 @@
 //! Asks the kernel whether the datapath is what the agent made it, mends hooks and pins on the spot,
 //! and remembers what is still wrong.
 
-use std::{
-    collections::BTreeSet,
-    time::{Duration, Instant},
-};
+use std::{collections::BTreeSet, time::Instant};
 
 use tracing::{error, warn};
 
 use super::{
+    interfaces_task::HOOKING_BUDGET,
     metrics::{Repair, VerifierMetrics},
     shortages::Shortage,
 };
@@ -16,12 +14,9 @@ use crate::{
     cluster::events::{Event, Recorder, Regarding, Severity},
     datapath::{Datapath, HookState, TcReport, WriteError, canary},
     health::observations::{DatapathStatus, Failure},
-    host::{clock, topology::Role},
+    host::clock,
     plan::Plan,
 };
-
-/// How long new pods' hooks may hold up changes to Services.
-const HOOKING_BUDGET: Duration = Duration::from_millis(5);
 
 pub struct Verifier {
     metrics: VerifierMetrics,
@@ -65,7 +60,6 @@ impl Verifier {
         let mut mended = Mended { cgroup_hooks: false };
         if datapath.state().is_some() {
             mended = self.check_cgroup_hooks(datapath, plan);
-            self.check_tc_hooks(datapath);
             self.check_canary(datapath);
         }
         for shortage in &mut self.shortages {
@@ -83,20 +77,19 @@ impl Verifier {
 
     /// Whether something is wrong that only a fresh datapath can mend.
     pub fn needs_install(&self) -> bool {
-        let Findings { tables, canary, tc, .. } = &self.found;
-        tables.is_some() || canary.is_some() || tc.overtaken.is_some()
+        let Findings { tables, canary, .. } = &self.found;
+        tables.is_some() || canary.is_some()
     }
 
     /// Checks a fresh datapath, and reports what it has mended.
     pub fn check_install(&mut self, datapath: &mut Datapath, write_error: Option<WriteError>) {
         // Growth is no fault.
         let unwritable = write_error.filter(|error| !matches!(error, WriteError::Full));
-        let (canary, overtaken) = (self.found.canary.clone(), self.found.tc.overtaken.take());
+        let canary = self.found.canary.clone();
         self.check_canary(datapath);
         self.check_tc_hooks(datapath);
         let canary = canary.filter(|_| self.found.canary.is_none());
         for (repair, cause) in [
-            (Repair::Hooks, overtaken.map(|(_, cause)| cause)),
             (Repair::Unwritable, unwritable.map(|error| error.to_string())),
             (Repair::Tables, self.found.tables.take().map(|failure| failure.reason)),
             (Repair::Canary, canary.map(|failure| failure.reason)),
@@ -137,9 +130,12 @@ impl Verifier {
         Mended { cgroup_hooks: !mended.is_empty() }
     }
 
-    /// This is also what hooks new interfaces.
-    pub fn check_tc_hooks(&mut self, datapath: &mut Datapath) {
-        let mut report = datapath.mend_tc_hooks(HOOKING_BUDGET);
+    /// Only at a start and after an install. Otherwise the interfaces' thread sends its reports.
+    pub fn check_tc_hooks(&mut self, datapath: &Datapath) {
+        self.take_tc_report(datapath.tc_hooks().mend(HOOKING_BUDGET), datapath);
+    }
+
+    pub fn take_tc_report(&mut self, mut report: TcReport, datapath: &Datapath) {
         if !report.repairs.is_empty() {
             self.repaired(Repair::Hooks, report.repairs.join("; "));
         }
@@ -151,15 +147,10 @@ impl Verifier {
         if let (None, Some(reason)) = (&self.found.tc.failure, &report.failure) {
             error!("{reason}");
         }
-        let overtaken = report.overtaken.clone().filter(|(role, _)| *role == Role::Uplink);
-        let failure = report.failure.clone().or(overtaken.map(|(_, cause)| cause));
-        self.found.uplinks = Failure::following(self.found.uplinks.as_ref(), failure);
+        self.found.uplinks =
+            Failure::following(self.found.uplinks.as_ref(), report.failure.clone());
         self.metrics.tc_hooks(&report);
         self.found.tc = report;
-    }
-
-    pub fn has_pods_to_hook(&self) -> bool {
-        self.found.tc.unfinished
     }
 
     /// Whether any waits for its hooks, or was refused them.

@@ -10,7 +10,7 @@ use std::{
 };
 
 use sd_notify::NotifyState;
-use tracing::{error, info};
+use tracing::{error, info, warn};
 
 use super::{
     exit::{Exit, exit_after},
@@ -73,6 +73,8 @@ pub(super) fn run(shared: &Arc<Shared>) -> ! {
 struct Summary {
     alive: bool,
     ready: bool,
+    /// A check fails for another cause than a start or a drain.
+    is_troubled: bool,
     text: String,
 }
 
@@ -83,7 +85,16 @@ impl Summary {
             failing.map(|it| format!("{}: {}", it.check.name(), it.reason)).collect();
         let text =
             if failing.is_empty() { "every check passes".into() } else { failing.join("; ") };
-        Self { alive: verdict.passes(Probe::Livez), ready: verdict.passes(Probe::Readyz), text }
+        let is_troubled = verdict
+            .findings
+            .iter()
+            .any(|it| !it.is_ok() && ![Check::Synced, Check::Node].contains(&it.check));
+        Self {
+            is_troubled,
+            alive: verdict.passes(Probe::Livez),
+            ready: verdict.passes(Probe::Readyz),
+            text,
+        }
     }
 }
 
@@ -91,11 +102,15 @@ impl Summary {
 fn announcer(shared: Arc<Shared>) -> mpsc::SyncSender<Summary> {
     let (sender, summaries) = mpsc::sync_channel::<Summary>(4);
     let announce = move || {
-        for Summary { alive, ready, text } in summaries {
+        for Summary { alive, ready, is_troubled, text } in summaries {
             if ready || !alive {
                 shared.settings.termination_log.write(if ready { "" } else { &text });
             }
-            if alive { info!("health: {text}") } else { error!("health: {text}") }
+            match (alive, is_troubled) {
+                (false, _) => error!("health: {text}"),
+                (true, true) => warn!("health: {text}"),
+                (true, false) => info!("health: {text}"),
+            }
         }
     };
     if let Err(cause) = thread::Builder::new().name("announcer".into()).spawn(announce) {

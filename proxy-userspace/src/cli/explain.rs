@@ -1,6 +1,9 @@
-use std::{collections::BTreeMap, net::SocketAddr};
+use std::{
+    collections::{BTreeMap, HashSet},
+    net::SocketAddr,
+};
 
-use anyhow::Result;
+use anyhow::{Result, ensure};
 use clap::Args;
 use proxy_common::{Frontend, Path, Set};
 use serde::Serialize;
@@ -18,7 +21,11 @@ use crate::{
     host::topology::Role,
     outliers::OutlierReport,
     plan::{
-        describe::{Account, Directory, EndpointAccount, Leads, Rule, Skipped, Subject},
+        Target,
+        describe::{
+            Account, Describer, Directory, EndpointAccount, Leads, MOST_ACCOUNTED, Rule, Skipped,
+            Subject,
+        },
         service_key,
     },
     pod_paths::PodReport,
@@ -96,9 +103,17 @@ impl Explain {
             subject.is_dialled_at(frontend)
                 && key.is_none_or(|key| key == Set::service(it.service_port))
         });
+        let size =
+            |it: &Target| 10 + it.eligible.len().max(it.outside.len()) + it.sources.len() / 2;
+        ensure!(
+            targets.values().map(size).sum::<usize>() <= MOST_ACCOUNTED,
+            "its {} frontends have too many backends to show; give one ADDRESS:PORT, or use `socklb services`",
+            targets.len()
+        );
+        let mut describer = Describer::default();
         let mut kernel: BTreeMap<_, (Frontend, Leads)> = targets
             .iter()
-            .map(|(frontend, it)| (frontend.to_string(), (*frontend, it.into())))
+            .map(|(frontend, it)| (frontend.to_string(), (*frontend, describer.leads(it))))
             .collect();
 
         let service = targets.values().next().map(|it| Set::service(it.service_port));
@@ -120,9 +135,10 @@ impl Explain {
                 kernel.get(&account.frontend).filter(|_| account.planned.is_some()).cloned();
             frontends.push(tell(account.frontend.clone(), found, Some(account.clone())));
         }
-        kernel.retain(|name, _| {
-            !frontends.iter().any(|it| it.frontend == *name && it.kernel.is_some())
-        });
+        frontends
+            .iter()
+            .filter(|it| it.kernel.is_some())
+            .for_each(|it| drop(kernel.remove(&it.frontend)));
         frontends.extend(kernel.into_iter().map(|(name, found)| tell(name, Some(found), None)));
 
         frontends.iter_mut().for_each(|story| story.add_outliers(&outliers));
@@ -178,11 +194,10 @@ impl Explain {
                 Topic::Service(name) => format!("{name} is not served: it does not exist, is headless or of type ExternalName, or is labelled for another proxy"),
             });
         }
-        for problem in frontends.iter().flat_map(|it| &it.problems) {
-            if !problems.contains(problem) {
-                problems.push(problem.clone());
-            }
-        }
+        let mut told = HashSet::new();
+        problems.extend(
+            frontends.iter().flat_map(|it| &it.problems).filter(|it| told.insert(*it)).cloned(),
+        );
         let explanation = Explanation { problems, frontends, pods };
         self.format.show(&explanation, Explanation::write)?;
         Ok(Found::trouble_if(!explanation.problems.is_empty()))

@@ -144,7 +144,10 @@ impl Run {
                 primary: honoured.primary_address(),
                 nat: honoured.nat.clone(),
             },
-            external_ip_ranges: self.external_ip_ranges,
+            external_ip_ranges: honoured
+                .no_external_ips
+                .then(Box::default)
+                .or(self.external_ip_ranges),
             socket_lb: self.socket_lb,
             outlier_detection: self.outlier_detection,
             taint: TaintPolicy { enabled: self.taint_node, key: self.taint.taint_key },

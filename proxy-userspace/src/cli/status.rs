@@ -12,7 +12,7 @@ use super::{
     pods,
 };
 use crate::{
-    control::{self, AgentReport, CheckReport, Query, Unanswered},
+    control::{self, AgentReport, CheckReport, ClusterReport, Query, Unanswered},
     datapath::{HookReading, Inspection, Position},
     host::{clock, topology::Role},
     outliers::OutlierReport,
@@ -46,6 +46,7 @@ struct Summary {
     modes: Value,
     pods: Vec<PodReport>,
     outliers: Vec<OutlierReport>,
+    cluster: Option<ClusterReport>,
     datapath: Option<Reading>,
 }
 
@@ -106,6 +107,7 @@ impl Status {
             check("kernel", kernel, "the datapath is hooked and holds the Services".into()),
             check("agent", agent, running),
         ];
+        let cluster = report.as_ref().ok().and_then(|it| it.cluster);
         let (agents, warnings, modes, pods, outliers) = report
             .map(|it| (it.checks, it.warnings, it.modes, it.pods, it.outliers))
             .unwrap_or_default();
@@ -134,6 +136,7 @@ impl Status {
             modes,
             pods,
             outliers,
+            cluster,
             datapath,
         };
         self.format.show(&summary, Summary::write)?;
@@ -257,12 +260,18 @@ impl Summary {
             );
         }
         pods::write(page, &self.pods);
-        let Some(datapath) = &self.datapath else { return };
         let ago = |age: Option<f64>| {
             age.map_or("never".into(), |age| {
                 format!("{} ago", humantime::format_duration(Duration::from_secs(age as u64)))
             })
         };
+        if let Some(ClusterReport { digest, heard_seconds_ago }) = self.cluster {
+            let heard = ago(Some(heard_seconds_ago));
+            page.section(format!(
+                "Cluster digest {digest}: the API server was last heard from {heard}"
+            ));
+        }
+        let Some(datapath) = &self.datapath else { return };
         page.section(format!(
             "Generation {}: written {}, confirmed {}",
             datapath.generation,

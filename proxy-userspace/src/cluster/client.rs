@@ -1,7 +1,4 @@
-//! The connection to the API server.
-//!
-//! kube's default client takes minutes to notice a dead connection. This one pings over HTTP/2,
-//! which also crosses a TCP load balancer, and keeps TCP keepalives for servers without HTTP/2.
+//! The client of the API server.
 
 use std::{
     net::SocketAddr,
@@ -11,34 +8,32 @@ use std::{
 };
 
 use anyhow::{Context as _, Result};
-use hyper_rustls::{FixedServerNameResolver, HttpsConnector, HttpsConnectorBuilder};
-use hyper_util::{
-    client::legacy::{
-        self,
-        connect::{HttpConnector, HttpInfo},
-    },
-    rt::{TokioExecutor, TokioTimer},
-};
+use arc_swap::ArcSwap;
+use hyper_util::client::legacy::connect::HttpInfo;
 use kube::{
     Client, Config,
     client::{Body, ConfigExt as _},
     config::{KubeConfigOptions, Kubeconfig},
 };
-use tokio::time::timeout;
-use tower::{BoxError, ServiceBuilder, ServiceExt as _};
+use tokio::sync::Mutex;
+use tower::{BoxError, ServiceBuilder};
 
-use super::servers::Servers;
-
-/// A silent connection is probed after this long, and given up as long again after that.
-const PROBE_AFTER: Duration = Duration::from_secs(4);
-const CONNECT_TIMEOUT: Duration = Duration::from_secs(3);
-/// A hung server accepts a connection, and never finishes TLS.
-const HANDSHAKE_TIMEOUT: Duration = Duration::from_secs(5);
+use super::{connections::Connections, servers::Servers};
 
 /// Marks a request whose answer is large. It gets a connection of its own with HTTP/1.1, over which
 /// the API server sends a list with far less work.
 #[derive(Clone, Copy)]
 pub struct Bulk;
+
+/// Put on a request, it learns which server was asked, even if that never answers.
+#[derive(Clone, Default)]
+pub struct Asked(Arc<ArcSwap<String>>);
+
+impl Asked {
+    pub fn server(&self) -> String {
+        self.0.load().to_string()
+    }
+}
 
 /// One request to one API server, for whoever keeps count.
 pub struct Exchange<'a> {
@@ -71,7 +66,7 @@ impl ApiAccess {
         } else {
             self.servers.clone()
         };
-        build(&config, Servers::new(servers), observe)
+        build(self.clone(), &config, Servers::new(servers), observe)
             .context("cannot use the API server's credentials; check those that --kubeconfig names")
     }
 
@@ -81,7 +76,7 @@ impl ApiAccess {
         runtime.block_on(async { work(self.client(|_| {}).await?).await })
     }
 
-    async fn config(&self) -> Result<Config> {
+    pub(super) async fn config(&self) -> Result<Config> {
         let mut config = match (&self.kubeconfig, self.servers.first()) {
             (Some(path), _) => {
                 let unusable = || format!("cannot use {}; check --kubeconfig", path.display());
@@ -104,55 +99,28 @@ impl ApiAccess {
 }
 
 fn build(
+    access: ApiAccess,
     config: &Config,
     servers: Servers,
     observe: impl Fn(Exchange<'_>) + Send + Sync + 'static,
 ) -> Result<Client> {
-    let mut tcp = HttpConnector::new();
-    tcp.enforce_http(false);
-    tcp.set_nodelay(true);
-    tcp.set_connect_timeout(Some(CONNECT_TIMEOUT));
-    tcp.set_keepalive(Some(PROBE_AFTER));
-    tcp.set_keepalive_interval(Some(PROBE_AFTER / 2));
-    tcp.set_keepalive_retries(Some(3));
-
-    let credentials = config.rustls_client_config()?;
-    let tls = || {
-        let tls = HttpsConnectorBuilder::new().with_tls_config(credentials.clone()).https_or_http();
-        anyhow::Ok(match &config.tls_server_name {
-            Some(name) => tls
-                .with_server_name_resolver(FixedServerNameResolver::new(name.clone().try_into()?)),
-            None => tls,
-        })
-    };
-    let connector = |tls: HttpsConnector<HttpConnector>| {
-        tower::service_fn(move |url| {
-            let connecting = timeout(HANDSHAKE_TIMEOUT, tls.clone().oneshot(url));
-            Box::pin(async { connecting.await.map_err(|_| BoxError::from("no TLS handshake"))? })
-        })
-    };
-    let bulk: legacy::Client<_, Body> = legacy::Client::builder(TokioExecutor::new())
-        .pool_max_idle_per_host(0)
-        .build(connector(tls()?.enable_http1().wrap_connector(tcp.clone())));
-    let http: legacy::Client<_, Body> = legacy::Client::builder(TokioExecutor::new())
-        .timer(TokioTimer::new())
-        .pool_timer(TokioTimer::new())
-        .http2_keep_alive_interval(PROBE_AFTER)
-        .http2_keep_alive_timeout(PROBE_AFTER)
-        .http2_keep_alive_while_idle(true)
-        .build(connector(tls()?.enable_all_versions().wrap_connector(tcp)));
-
+    let connections = Arc::new(Mutex::new(Connections::new(access, config)?));
     let (servers, observe) = (Arc::new(servers), Arc::new(observe));
     let measured = tower::service_fn(move |request: http::Request<Body>| {
-        let http = if request.extensions().get::<Bulk>().is_some() { &bulk } else { &http };
-        let (http, servers, observe) = (http.clone(), servers.clone(), observe.clone());
+        let (connections, servers, observe) =
+            (connections.clone(), servers.clone(), observe.clone());
         async move {
+            let is_bulk = request.extensions().get::<Bulk>().is_some();
+            let http = connections.lock().await.pool(is_bulk).await;
             let (head, body) = request.into_parts();
             let body = body.collect_bytes().await?;
             let mut failure = BoxError::from("there is no API server");
             for mut attempt in servers.attempts() {
                 let mut request = http::Request::from_parts(head.clone(), Body::from(body.clone()));
                 *request.uri_mut() = attempt.url(&head.uri)?;
+                if let Some(Asked(server)) = head.extensions.get() {
+                    server.store(Arc::new(attempt.host().into()));
+                }
                 let started = Instant::now();
                 let response = http.request(request).await;
                 let answer = response.as_ref().ok();

@@ -2,12 +2,16 @@
 
 pub mod backoff;
 pub mod client;
+mod connections;
+mod credentials;
 mod decode;
+pub mod digest;
 pub mod events;
 pub mod facts;
 pub mod files;
 pub mod node;
 pub mod pods;
+mod response;
 mod servers;
 pub mod service_cidr;
 pub mod uninstall;

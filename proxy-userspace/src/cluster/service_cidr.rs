@@ -56,7 +56,7 @@ pub async fn follow(client: &Client, deliver: impl Fn(Vec<IpNet>)) -> Infallible
                 known.clear();
                 Vec::new()
             }
-            WatchEvent::Up | WatchEvent::Down(_) => return,
+            WatchEvent::Heard(_) | WatchEvent::Up | WatchEvent::Down(_) => return,
         };
         for (name, object) in objects {
             match object {

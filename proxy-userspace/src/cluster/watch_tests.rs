@@ -19,6 +19,7 @@ use super::{
 };
 
 const FOR_EVER: u64 = 1_000_000;
+const CHECK: &str = "~check";
 
 /// One response: its code, and then each chunk after so many seconds. It ends after the last.
 struct Reply(u16, Vec<(u64, String)>);
@@ -58,8 +59,14 @@ impl Transcript {
         self.1.lock().unwrap().push((self.0.elapsed().as_secs_f64(), line));
     }
 
+    /// Without the asides, which begin with a tilde.
     fn lines(&self) -> Vec<String> {
-        self.1.lock().unwrap().iter().map(|(_, line)| line.clone()).collect()
+        self.starting("").into_iter().filter(|line| !line.starts_with('~')).collect()
+    }
+
+    fn starting(&self, start: &str) -> Vec<String> {
+        let lines = self.1.lock().unwrap();
+        lines.iter().map(|(_, line)| line.clone()).filter(|line| line.starts_with(start)).collect()
     }
 
     fn times_of(&self, start: &str) -> Vec<f64> {
@@ -74,6 +81,8 @@ fn describe_request(query: &str) -> String {
     match (value("watch"), value("resourceVersion"), value("continue")) {
         (Some(_), version, _) => format!("watch from {}", version.unwrap()),
         (None, Some("0"), _) => "list the cache".into(),
+        (None, Some(version), _) => format!("list the cache since {version}"),
+        (None, ..) if value("limit") == Some("1") => CHECK.into(),
         (None, _, Some(token)) => format!("list from {token}"),
         (None, ..) => "list".into(),
     }
@@ -87,6 +96,7 @@ fn describe_event(event: WatchEvent<Service>) -> String {
         WatchEvent::Update(Update::One(name, Decoded::Usable(_))) => format!("changed {name}"),
         WatchEvent::Update(Update::One(name, Decoded::Absent)) => format!("gone {name}"),
         WatchEvent::Update(Update::One(name, Decoded::Broken(_))) => format!("broken {name}"),
+        WatchEvent::Heard(digest) => format!("~digest {}", digest.number()),
         WatchEvent::Up => "up".into(),
         WatchEvent::Down(_) => "down".into(),
         WatchEvent::Withheld => "withheld".into(),
@@ -95,12 +105,25 @@ fn describe_event(event: WatchEvent<Service>) -> String {
 
 /// Runs a watch until it has used up the `replies`, or for an hour.
 async fn run(first_list: FirstList, replies: impl IntoIterator<Item = Reply>) -> Transcript {
+    run_at(1000, first_list, replies).await
+}
+
+/// The server's `version` answers each check, which uses up no reply.
+async fn run_at(
+    version: u32,
+    first_list: FirstList,
+    replies: impl IntoIterator<Item = Reply>,
+) -> Transcript {
     fastrand::seed(1);
     let transcript = Transcript(Instant::now(), Arc::default());
     let (asked, mut replies) = (transcript.clone(), VecDeque::from_iter(replies));
     let (finish, mut finished) = tokio::sync::mpsc::unbounded_channel();
     let server = tower::service_fn(move |request: http::Request<kube::client::Body>| {
-        asked.note(describe_request(request.uri().query().unwrap()));
+        let request = describe_request(request.uri().query().unwrap());
+        if request == CHECK {
+            replies.push_front(page(&[], version, ""));
+        }
+        asked.note(request);
         let Reply(code, chunks) = replies.pop_front().unwrap_or_else(|| {
             finish.send(()).unwrap();
             quiet(FOR_EVER)
@@ -109,7 +132,12 @@ async fn run(first_list: FirstList, replies: impl IntoIterator<Item = Reply>) ->
             sleep(Duration::from_secs(after)).await;
             Ok::<_, Infallible>(Frame::data(Bytes::from(chunk)))
         });
-        std::future::ready(http::Response::builder().status(code).body(StreamBody::new(frames)))
+        std::future::ready(
+            http::Response::builder()
+                .status(code)
+                .header("retry-after", "30")
+                .body(StreamBody::new(frames)),
+        )
     });
     let report = |event| transcript.note(describe_event(event));
     let watch = Watch::new(kube::Client::new(server, "ns"), "node", first_list, report);
@@ -159,10 +187,11 @@ async fn a_cached_list_that_hangs_gives_way_to_pages_after_a_minute() {
 #[tokio::test(start_paused = true)]
 async fn an_expired_version_inside_a_200_is_never_up_and_calls_for_a_list() {
     let expired = event(0, "ERROR", json!({"code": 410, "message": "too old"}));
-    let replies = [page(&["a"], 10, ""), Reply(200, vec![expired]), page(&[], 30, "")];
+    let replies =
+        [page(&["a"], 10, ""), Reply(200, vec![expired]), refusal(504), page(&[], 30, "")];
     assert_eq!(
         run(FirstList::Current, replies).await.lines().join(", "),
-        "list, all: a, watch from 10, down, list, all: , watch from 30"
+        "list, all: a, watch from 10, down, list the cache since 10, down, list, all: , watch from 30"
     );
 }
 
@@ -198,4 +227,44 @@ async fn after_a_silent_watch_the_next_is_up_only_once_it_delivers() {
          watch from 21"
     );
     assert_eq!(transcript.times_of("down"), [131.0]);
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_throttled_watch_waits_as_long_as_it_is_told_and_keeps_its_version() {
+    let replies = [page(&[], 10, "")].into_iter().chain([429; 6].map(refusal));
+    let transcript = run(FirstList::Current, replies).await;
+    let watches = transcript.times_of("watch from 10");
+    assert_eq!((watches.len(), transcript.times_of("list").len()), (7, 1));
+    assert!(watches.windows(2).all(|it| (30.0..=38.0).contains(&(it[1] - it[0]))), "{watches:?}");
+    assert!(transcript.times_of(CHECK).is_empty());
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_cluster_that_has_gone_back_is_listed_again_and_a_watch_that_ran_its_time_asks_nothing() {
+    let replies = || [page(&["a"], 10, ""), quiet(120), quiet(20), page(&["b"], 9, "")];
+    let transcript = run_at(9, FirstList::Current, replies()).await;
+    assert_eq!(
+        transcript.lines().join(", "),
+        "list, all: a, watch from 10, up, watch from 10, up, list, all: b, watch from 9"
+    );
+    assert_eq!(transcript.times_of(CHECK), [140.0]);
+    assert_eq!(run_at(10, FirstList::Current, replies()).await.times_of("list").len(), 1);
+}
+
+#[tokio::test(start_paused = true)]
+async fn the_digest_depends_on_the_objects_and_not_on_how_they_came() {
+    let digest = async |listed: &[&str], events| {
+        let transcript = run(FirstList::Current, [page(listed, 10, ""), Reply(200, events)]).await;
+        transcript.starting("~digest").pop().unwrap()
+    };
+    let events = vec![
+        event(2, "ADDED", service("b", 7)),
+        event(2, "DELETED", service("c", 12)),
+        event(2, "MODIFIED", service("b", 1)),
+    ];
+    let listed = digest(&["a", "b"], Vec::new()).await;
+    assert_eq!(digest(&["c", "a"], events).await, listed);
+    assert_ne!(digest(&["a", "b"], vec![event(2, "MODIFIED", service("b", 2))]).await, listed);
+    // Every release must give this, or a fleet in mid-upgrade would seem to be apart.
+    assert_eq!(listed, "~digest 174187727304592");
 }

@@ -1,19 +1,19 @@
 //! The agent's handle on the datapath.
 
 use std::{
-    collections::{BTreeSet, HashMap},
+    collections::HashMap,
     net::{IpAddr, Ipv4Addr, Ipv6Addr, UdpSocket},
     time::Duration,
 };
 
 use anyhow::{Context as _, Result, anyhow, bail, ensure};
-use proxy_common::{Counter, Frontend, HealthPort, State};
+use proxy_common::{Counter, Frontend, HealthPort, Set, State};
 use tracing::warn;
 
 use super::{
     attach::{
         cgroup::{CgroupHooks, HookState},
-        tc::{TcHooks, TcReport},
+        tc::{SharedTcHooks, TcHooks},
     },
     bpf::{
         loader,
@@ -36,12 +36,8 @@ use super::{
     },
 };
 use crate::{
-    host::{
-        cgroup::CgroupRoot,
-        network::{NetnsId, Network},
-        topology::Topology,
-    },
-    plan::{Plan, Size, Target},
+    host::{cgroup::CgroupRoot, memory::Memory, network::Network, topology::Topology},
+    plan::{Plan, Size},
 };
 
 /// How long an install may spend on pods that have no hooks yet. The checks take on the rest.
@@ -51,9 +47,10 @@ const UNKNOWN: &str = "the datapath is not known yet";
 pub struct Datapath {
     pins: PinDir,
     cgroup_hooks: CgroupHooks,
-    tc_hooks: TcHooks,
+    tc_hooks: SharedTcHooks,
     topology: Topology,
     flows: FlowLimit,
+    memory: Memory,
     /// The id of the `flow_control` map that a keeper has been made for.
     kept_flows: Option<u32>,
     /// The ids of the maps that a [`PodTable`] has been made for.
@@ -76,6 +73,7 @@ impl Datapath {
     ) -> Result<Self> {
         loader::lift_limits();
         pins.prove_writable()?;
+        let memory = Memory::find(&cgroup);
         let cgroup_hooks = CgroupHooks::adopt(&pins, cgroup);
         let inherited = Instance::inherit(&pins).unwrap_or_else(|error| {
             warn!("the pinned datapath keeps serving unverified until the first lists: {error:#}");
@@ -98,11 +96,16 @@ impl Datapath {
             None => (cgroup_hooks.any_attached(), Holding::Unknown),
         };
         let mut datapath = Self {
-            tc_hooks: TcHooks::adopt(&pins, network)?,
+            tc_hooks: SharedTcHooks::new(
+                TcHooks::adopt(&pins, network)?,
+                pins.clone(),
+                topology.clone(),
+            ),
             pins,
             cgroup_hooks,
             topology: topology.clone(),
             flows,
+            memory,
             kept_flows: None,
             kept_pods: None,
             kept_stats: None,
@@ -110,6 +113,9 @@ impl Datapath {
             holding,
         };
         datapath.set_topology(topology);
+        if let Some(instance) = datapath.holding.instance() {
+            datapath.tc_hooks.switch_to(instance.number, None);
+        }
         if !serves {
             datapath.replace(&Plan::new(Size::default()), 0)?;
         }
@@ -125,6 +131,7 @@ impl Datapath {
             topology.service_ranges.get_or_insert_with(|| instance.tables.node.service_ranges());
             topology.pod_ranges = topology.pod_ranges.or(instance.tables.node.pod_ranges());
         }
+        self.tc_hooks.set_topology(topology.clone());
         self.topology = topology;
         if !self.is_synced()
             && let Some(instance) = self.holding.instance_mut()
@@ -132,6 +139,11 @@ impl Datapath {
         {
             warn!("new interfaces and addresses wait for the first lists: {error}");
         }
+    }
+
+    /// The container's, in bytes.
+    pub fn memory_limit(&self) -> Option<u64> {
+        self.memory.limit()
     }
 
     pub fn topology(&self) -> &Topology {
@@ -146,7 +158,13 @@ impl Datapath {
     fn replace(&mut self, plan: &Plan, generation: u64) -> Result<()> {
         // Live state is found by its pins, so one that was just removed must be back first.
         self.restore_pins()?;
-        let contents = Contents { plan, topology: &self.topology, flows: self.flows, generation };
+        let contents = Contents {
+            plan,
+            topology: &self.topology,
+            flows: self.flows,
+            memory: &self.memory,
+            generation,
+        };
         let mut installer =
             Installer { pins: &self.pins, hooks: &mut self.cgroup_hooks, canary: &mut self.canary };
         let owned = installer.install(&contents, &mut self.holding)?;
@@ -154,9 +172,9 @@ impl Datapath {
         self.holding = Holding::Owned(owned.into());
         // No canary covers these, so they move last. The next check reports what fails.
         if generation > 0 && !self.knows_strays() {
-            self.succeed_kube_proxy();
+            self.succeed_kube_proxy(number);
         } else {
-            self.mend_tc_hooks(INSTALL_BUDGET);
+            self.tc_hooks.switch_to(number, Some(INSTALL_BUDGET));
         }
         if let Err(error) = install::remove_leftovers(&self.pins, number) {
             warn!("{error:#}");
@@ -171,7 +189,7 @@ impl Datapath {
 
     /// Moves the TC hooks. Its rules may go on opening connections until then, so conntrack is read
     /// on both sides of that.
-    fn succeed_kube_proxy(&mut self) {
+    fn succeed_kube_proxy(&mut self, number: u64) {
         let mut keeper = self.open_flow_keeper();
         let mut adopt = |this: &Self| {
             let tables = &this.holding.instance().context(UNKNOWN)?.tables;
@@ -179,7 +197,7 @@ impl Datapath {
             succession::adopt_connections(keeper, tables, &this.topology)
         };
         let before = adopt(self);
-        self.mend_tc_hooks(INSTALL_BUDGET);
+        self.tc_hooks.switch_to(number, Some(INSTALL_BUDGET));
         if let Err(error) = before.and(adopt(self)) {
             warn!("connections that kube-proxy has opened may be reset: {error:#}");
         }
@@ -189,7 +207,12 @@ impl Datapath {
 
     fn open_flow_keeper(&self) -> Result<FlowKeeper> {
         let instance = self.holding.instance().context(UNKNOWN)?;
-        FlowKeeper::open(&instance.live.maps, &self.pins.programs(instance.number), self.flows)
+        FlowKeeper::open(
+            &instance.live.maps,
+            &self.pins.programs(instance.number),
+            self.flows,
+            self.memory.clone(),
+        )
     }
 
     /// A keeper for the flow table, once: when it serves Services and all hooks have its programs.
@@ -220,11 +243,6 @@ impl Datapath {
         if let Holding::Owned(owned) = &mut self.holding {
             owned.keeper.renew_ejections(&mut owned.instance.tables);
         }
-    }
-
-    /// These pods' CNI plugins are done, so their interfaces need not wait to be hooked.
-    pub fn set_started_pods(&mut self, pods: BTreeSet<NetnsId>) {
-        self.tc_hooks.started = pods;
     }
 
     /// Whether only a fresh datapath would free the previous release's flow table.
@@ -273,9 +291,8 @@ impl Datapath {
         };
         let served = |frontend: &Frontend| {
             frontend.node_port == 0
-                && self
-                    .lookup(frontend)
-                    .is_some_and(|it| it.sources.is_empty() && !it.eligible.is_empty())
+                && (instance.tables.set(frontend))
+                    .is_some_and(|it| it.sources.count == 0 && it.eligible.count != 0)
         };
         let Some(frontend) = plan.targets().map(|(it, _)| *it).find(|it| it.is_udp() && served(it))
         else {
@@ -305,10 +322,8 @@ impl Datapath {
         self.cgroup_hooks.mend(&mut instance.programs, &self.pins)
     }
 
-    /// The same for the interfaces. `budget` is for pods that have no hooks yet.
-    pub fn mend_tc_hooks(&mut self, budget: Duration) -> TcReport {
-        let Some(instance) = self.holding.instance_mut() else { return TcReport::default() };
-        self.tc_hooks.mend(&self.topology, &mut instance.programs, &self.pins, budget)
+    pub fn tc_hooks(&self) -> &SharedTcHooks {
+        &self.tc_hooks
     }
 
     /// Puts back the pins that are gone or name something else, and says how many there were.
@@ -317,7 +332,7 @@ impl Datapath {
         let Some(instance) = self.holding.instance_mut() else { return Ok(0) };
         let restored = instance.restore_pins(&self.pins)?
             + self.cgroup_hooks.restore_pins(&self.pins)?
-            + self.tc_hooks.restore_pins(&self.pins)?;
+            + self.tc_hooks.restore_pins()?;
         let is_current = self.pins.current() == Some(instance.number);
         if !is_current {
             self.pins.set_current(instance.number)?;
@@ -336,9 +351,13 @@ impl Datapath {
         self.holding.instance().map(|instance| instance.tables.state())
     }
 
-    /// Where `frontend` leads in the kernel.
-    pub fn lookup(&self, frontend: &Frontend) -> Option<Target> {
-        self.holding.instance()?.tables.target(frontend)
+    /// Those in the kernel, each with its [`Set::service`].
+    pub fn frontends(&self) -> Vec<(Frontend, u64)> {
+        let sets = self.holding.instance().and_then(|instance| instance.tables.sets().ok());
+        sets.into_iter()
+            .flatten()
+            .map(|(frontend, set)| (frontend, Set::service(set.service_port)))
+            .collect()
     }
 
     pub fn node_port_addresses(&self) -> Vec<IpAddr> {

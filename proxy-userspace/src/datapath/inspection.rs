@@ -16,7 +16,7 @@ use super::{
         cgroup,
         tc::{self, Point, Position},
     },
-    bpf::{batch::Batched as _, link::Link, pins::Pins, program::Hook},
+    bpf::{link::Link, pins::Pins, program::Hook},
     flows::{chores::Chores, limit::FlowLimit, release::OldFlows},
     instance::Instance,
     tables::writer::{Capacity, Usage},
@@ -98,29 +98,17 @@ impl Inspection {
     }
 
     pub fn targets(&self) -> Result<BTreeMap<Frontend, Target>> {
-        let tables = &self.instance.tables;
-        let frontends: Vec<_> =
-            tables.frontends.entries().context("cannot read the frontends map")?;
-        let read = |(frontend, _): (Frontend, u32)| Some((frontend, tables.target(&frontend)?));
-        Ok(frontends
-            .into_iter()
-            .filter(|(it, _)| *it != Frontend::CANARY && !it.is_fallback())
-            .filter_map(read)
-            .collect())
+        self.instance.tables.targets()
     }
 
     pub fn usage(&self) -> Result<Usage> {
         let tables = &self.instance.tables;
-        let frontends: Vec<_> =
-            tables.frontends.entries().context("cannot read the frontends map")?;
-        let sets = Vec::from_iter(
-            frontends
-                .iter()
-                .filter(|(it, _)| *it != Frontend::CANARY)
-                .filter_map(|(_, index)| tables.sets.get(*index)),
-        );
-        let runs: HashSet<_> =
-            sets.iter().flat_map(|set| set.runs()).map(|run| (run.offset, run.count)).collect();
+        let sets = tables.sets()?;
+        let runs: HashSet<_> = sets
+            .iter()
+            .flat_map(|(_, set)| set.runs())
+            .map(|run| (run.offset, run.count))
+            .collect();
         let backends = runs.iter().fold(0, |sum: u32, (_, count)| sum.saturating_add(*count));
         Ok(Usage {
             used: Capacity { frontends: sets.len() as u32, backends },

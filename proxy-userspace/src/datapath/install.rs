@@ -20,13 +20,20 @@ use super::{
     live,
     tables::{keeper::Keeper, writer::Capacity},
 };
-use crate::{host::topology::Topology, plan::Plan};
+use crate::{
+    host::{memory::Memory, topology::Topology},
+    plan::Plan,
+};
+
+/// What parsing and verifying the programs takes, for a moment.
+const LOADING_BYTES: u64 = 20 << 20;
 
 /// What a new datapath is to hold.
 pub struct Contents<'a> {
     pub plan: &'a Plan,
     pub topology: &'a Topology,
     pub flows: FlowLimit,
+    pub memory: &'a Memory,
     pub generation: u64,
 }
 
@@ -60,12 +67,14 @@ impl Installer<'_> {
 
     fn build(
         &self,
-        &Contents { plan, topology, flows, generation }: &Contents<'_>,
+        &Contents { plan, topology, flows, memory, generation }: &Contents<'_>,
         number: u64,
         running: Option<&Instance>,
     ) -> Result<Owned> {
+        let capacity = Capacity::for_plan(plan);
+        memory.ensure_room(capacity.bytes() + LOADING_BYTES)?;
         let Loaded { mut instance, grace, log } =
-            Instance::load(self.pins, number, Capacity::for_plan(plan), flows, running)?;
+            Instance::load(self.pins, number, capacity, flows, running)?;
         let keeper = Keeper::fill(&mut instance.tables, grace, plan, topology, generation)?;
         Ok(Owned { instance, keeper, log })
     }

@@ -41,7 +41,7 @@ pub struct Loaded {
 }
 
 fn hooks() -> impl Iterator<Item = Hook> {
-    cgroup::HOOKS.into_iter().chain(tc::DIRECTIONS.map(tc::hook)).chain([CHORES])
+    cgroup::HOOKS.into_iter().chain(tc::programs()).chain([CHORES])
 }
 
 impl Instance {
@@ -120,6 +120,15 @@ impl Instance {
             "cannot open what was just pinned in {}; check that nothing else changes it",
             pins.path().display()
         );
+        let mut principals: maps::ProgramArray<maps::MapData> =
+            instance.table_maps.require(&specs::PRINCIPALS)?;
+        for direction in tc::DIRECTIONS {
+            principals.set(
+                direction as u32,
+                instance.programs.get(tc::hook(direction)).context(BROKEN)?.fd()?,
+                0,
+            )?;
+        }
         let grace = Grace::start(&take_map(&mut ebpf, "grace")?)?;
         Ok(Loaded {
             instance,
@@ -162,7 +171,8 @@ fn take_map(ebpf: &mut Ebpf, name: &str) -> Result<Map> {
             maps::Map::Array(data)
             | maps::Map::HashMap(data)
             | maps::Map::ArrayOfMaps(data)
-            | maps::Map::LpmTrie(data),
+            | maps::Map::LpmTrie(data)
+            | maps::Map::ProgramArray(data),
         ) => Ok(Map::new(data)?),
         _ => Err(anyhow::anyhow!("the programs have no {name} map; {BROKEN}")),
     }

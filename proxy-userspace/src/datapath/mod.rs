@@ -22,7 +22,7 @@ pub mod trial;
 pub use self::{
     attach::{
         cgroup::HookState,
-        tc::{Position, TcReport},
+        tc::{Position, SharedTcHooks, TcReport},
     },
     bpf::{
         batch::Batched,

@@ -18,8 +18,11 @@ use prometheus_client::{
     registry::{Metric, Registry},
 };
 
-use super::verdict::{Probe, Verdict};
-use crate::cluster::client::Exchange;
+use super::{
+    status::View,
+    verdict::{Probe, Verdict},
+};
+use crate::{cluster::client::Exchange, version};
 
 type Number = Gauge<f64, AtomicU64>;
 type Label = (&'static str, &'static str);
@@ -62,6 +65,8 @@ pub struct Metrics {
     request_duration: Family<[OwnedLabel; 2], Histogram, fn() -> Histogram>,
     generation: Gauge,
     generation_age: Number,
+    digest: Gauge,
+    api_silence: Number,
     check_ok: By<1, Gauge>,
     warnings: Gauge,
     process: ProcessMetrics,
@@ -120,6 +125,8 @@ impl Metrics {
         let mut registry = Registry::default();
         let r = &mut registry;
         add::<Number>(r, "process_start_time_seconds", "When the agent started").set(unix_time());
+        let build = [("version", version::RELEASE), ("commit", version::COMMIT)];
+        add::<By<2, Gauge>>(r, "socklb_build_info", "Always 1").get_or_create(&build).set(1);
         Self {
             sync_duration: timing(r, "kubeproxy_sync_proxy_rules_duration_seconds", "Time to plan and write a generation", doubling),
             full_sync_duration: timing(r, "kubeproxy_sync_full_proxy_rules_duration_seconds", "Time to install a whole datapath", doubling),
@@ -142,6 +149,8 @@ impl Metrics {
             request_duration: timing(r, "rest_client_request_duration_seconds", "Time to the API server's response headers", request_buckets),
             generation: add(r, "socklb_generation", "Batches of changes that have reached the kernel"),
             generation_age: add(r, "socklb_generation_age_seconds", "Age of the oldest waiting change, or of the last confirmation if older"),
+            digest: add(r, "socklb_cluster_digest", "Equal on nodes that have seen the same Services and slices, and 0 before the first lists"),
+            api_silence: add(r, "socklb_api_last_heard_seconds", "Time since the watches of Services and slices both heard from the API server"),
             check_ok: add(r, "socklb_check_ok", "Whether a health check passes"),
             warnings: add(r, "socklb_warnings", "Troubles that fail no check"),
             hook_attached: add(r, "socklb_hook_attached", "Whether the kernel has our program on a hook"),
@@ -192,7 +201,11 @@ impl Metrics {
             .observe(took.as_secs_f64());
     }
 
-    pub fn render(&self, verdict: &Verdict) -> String {
+    pub fn render(&self, verdict: &Verdict, view: Option<View>) -> String {
+        if let Some(View { digest, heard }) = view {
+            self.digest.set(digest.number() as i64);
+            self.api_silence.set(heard.elapsed().as_secs_f64());
+        }
         self.generation.set(verdict.generation as i64);
         self.generation_age.set(verdict.generation_age.as_secs_f64());
         self.warnings.set(verdict.warnings.len() as i64);

@@ -36,7 +36,9 @@ pub fn health(path: &str, status: &Status, metrics: &Metrics) -> Reply {
 
 pub fn metrics(path: &str, status: &Status, metrics: &Metrics) -> Reply {
     match path {
-        "/metrics" => reply(StatusCode::OK, OPEN_METRICS, metrics.render(&status.verdict())),
+        "/metrics" => {
+            reply(StatusCode::OK, OPEN_METRICS, metrics.render(&status.verdict(), status.view()))
+        }
         "/proxyMode" => reply(StatusCode::OK, TEXT, OUR_MODE),
         // kube-proxy always says ok here. Whoever probes it means liveness.
         "/healthz" if status.verdict().passes(Probe::Livez) => reply(StatusCode::OK, TEXT, "ok"),

@@ -17,7 +17,14 @@ use super::{
     verdict::Verdict,
     wanted_ports::ServicePorts,
 };
-use crate::cluster::facts::Kind;
+use crate::cluster::{digest::Digest, facts::Kind};
+
+/// What the agent knows of the cluster.
+#[derive(Clone, Copy)]
+pub struct View {
+    pub digest: Digest,
+    pub heard: Instant,
+}
 
 pub struct Status {
     pub timeout: Duration,
@@ -25,6 +32,7 @@ pub struct Status {
     pub service_ports: ServicePorts,
     datapath: ArcSwap<DatapathStatus>,
     watches: [ArcSwapOption<Failure>; Kind::REQUIRED.len()],
+    views: [ArcSwapOption<View>; Kind::REQUIRED.len()],
     draining: AtomicBool,
     udp_following: ArcSwapOption<Mode>,
     pod_paths: ArcSwapOption<Mode>,
@@ -47,6 +55,7 @@ impl Status {
             service_ports: ServicePorts::default(),
             datapath: ArcSwap::default(),
             watches: Kind::REQUIRED.map(|kind| ArcSwapOption::from_pointee(unopened(kind))),
+            views: Default::default(),
             draining: AtomicBool::new(false),
             udp_following: ArcSwapOption::empty(),
             pod_paths: ArcSwapOption::empty(),
@@ -74,6 +83,20 @@ impl Status {
         if watch.load().as_ref().is_some_and(|it| it.reason == fresh.reason) {
             watch.store(Some(Arc::new(fresh)));
         }
+    }
+
+    pub fn post_heard(&self, kind: Kind, digest: Digest) {
+        self.views[kind as usize].store(Some(Arc::new(View { digest, heard: Instant::now() })));
+    }
+
+    /// Of Services and slices, once both are listed. It is as old as the quieter of their watches.
+    pub fn view(&self) -> Option<View> {
+        let of = |kind: Kind| self.views[kind as usize].load().as_deref().copied();
+        let (services, slices) = (of(Kind::Service)?, of(Kind::EndpointSlice)?);
+        Some(View {
+            digest: services.digest + slices.digest,
+            heard: services.heard.min(slices.heard),
+        })
     }
 
     pub fn post_draining(&self, draining: bool) {

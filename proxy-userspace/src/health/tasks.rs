@@ -12,7 +12,11 @@ use std::{
     time::Duration,
 };
 
+use procfs::process::Process;
+
 use crate::host::clock;
+
+const BLOCKED_TIMEOUTS: u32 = 10;
 
 #[derive(Clone, Copy, Debug)]
 pub enum Task {
@@ -32,10 +36,12 @@ pub enum Task {
     Pods,
     /// Ejects dead backends.
     Outliers,
+    /// Hooks the interfaces.
+    Interfaces,
 }
 
 impl Task {
-    const ALL: [Self; 8] = [
+    const ALL: [Self; 9] = [
         Self::Datapath,
         Self::Cluster,
         Self::Health,
@@ -44,6 +50,7 @@ impl Task {
         Self::Flows,
         Self::Pods,
         Self::Outliers,
+        Self::Interfaces,
     ];
 
     fn name(self) -> &'static str {
@@ -56,6 +63,7 @@ impl Task {
             Self::Flows => "flows",
             Self::Pods => "pods",
             Self::Outliers => "outliers",
+            Self::Interfaces => "interfaces",
         }
     }
 }
@@ -65,12 +73,33 @@ impl Task {
 pub struct Pulse {
     /// 0 until the task starts.
     last_ns: AtomicU64,
+    /// When it was last seen to wait inside the kernel.
+    blocked_ns: AtomicU64,
+    thread: OnceLock<i32>,
     panic: OnceLock<String>,
 }
 
 impl Pulse {
     pub fn beat(&self) {
         self.last_ns.store(clock::monotonic_ns(), Ordering::Relaxed);
+    }
+
+    /// Whether it has been silent for `timeout`. Time that it spends waiting inside the kernel, as
+    /// for the lock on all interfaces, counts for less, since no restart would end that wait.
+    fn is_overdue(&self, timeout: Duration) -> bool {
+        let since =
+            |time: &AtomicU64| clock::instant(time.load(Ordering::Relaxed)).map(|at| at.elapsed());
+        let silent = since(&self.last_ns).unwrap_or_default();
+        let is_blocked = || {
+            let task =
+                Process::myself().and_then(|it| it.task_from_tid(*self.thread.get().unwrap_or(&0)));
+            task.and_then(|task| task.stat()).is_ok_and(|stat| stat.state == 'D')
+        };
+        if silent > timeout / 2 && is_blocked() {
+            self.blocked_ns.store(clock::monotonic_ns(), Ordering::Relaxed);
+        }
+        silent > timeout * BLOCKED_TIMEOUTS
+            || (silent > timeout && since(&self.blocked_ns).is_none_or(|it| it > timeout))
     }
 
     /// Beats for as long as the future that polls this makes progress.
@@ -95,6 +124,7 @@ impl Tasks {
         let pulse = self.0[task as usize].clone();
         pulse.beat();
         let run = move || {
+            pulse.thread.get_or_init(|| nix::unistd::gettid().as_raw());
             let Err(panic) = catch_unwind(AssertUnwindSafe(|| body(&pulse)));
             let text = panic.downcast_ref::<String>().map(String::as_str);
             let text = text.or_else(|| panic.downcast_ref::<&str>().copied());
@@ -119,8 +149,7 @@ impl Tasks {
             if let Some(message) = pulse.panic.get() {
                 return Some(format!("the {} task panicked: {message}", task.name()));
             }
-            let silent = clock::instant(pulse.last_ns.load(Ordering::Relaxed))?.elapsed();
-            (silent > timeout).then(|| format!("the {} task is stuck", task.name()))
+            pulse.is_overdue(timeout).then(|| format!("the {} task is stuck", task.name()))
         })
     }
 }

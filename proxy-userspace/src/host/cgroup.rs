@@ -85,6 +85,11 @@ impl CgroupRoot {
         Some(find_us(&self.path)?.ancestors().nth(depth)?.to_owned())
     }
 
+    /// The agent's own cgroup.
+    pub fn own(&self) -> Option<PathBuf> {
+        find_us(&self.path)
+    }
+
     pub fn id(&self) -> u64 {
         self.id
     }

@@ -8,6 +8,7 @@ pub mod conntrack_limits;
 pub mod forwarding;
 pub mod kube_proxy;
 pub mod listener;
+pub mod memory;
 pub mod nat;
 pub mod netfilter;
 pub mod netlink;

@@ -2,7 +2,7 @@
 
 use std::time::Duration;
 
-use proxy_common::{Attempt, BackendStats, Clients, Protocol};
+use proxy_common::{Attempt, BackendStats, Clients};
 
 use super::sensors::{ProbeFailure, Round, Sensors, time};
 use crate::plan::Member;
@@ -68,7 +68,6 @@ pub struct Case {
     pub since: Duration,
     /// How its last probe failed.
     pub probe_failure: Option<ProbeFailure>,
-    /// Only TCP and DNS have a request that is known to be harmless.
     pub can_probe: bool,
     state: State,
     /// Probes that were answered before this have been acted on.
@@ -79,13 +78,13 @@ pub struct Case {
 }
 
 impl Case {
-    pub fn open(member: Member, is_dns: bool, stats: BackendStats, now: Duration) -> Self {
+    pub fn open(member: Member, can_probe: bool, stats: BackendStats, now: Duration) -> Self {
         Self {
             member,
             stats,
             since: time(stats.waiting_since_ns),
             probe_failure: None,
-            can_probe: is_dns || member.key.protocol() == Protocol::Tcp,
+            can_probe,
             state: State::Suspect { probe_at: now + SECOND_LOOK, tried: 0 },
             probes_read: now,
             answered_probes: 0,
@@ -133,6 +132,10 @@ impl Case {
             Some(failure) => failure == ProbeFailure::Refused,
             None => self.stats.failure() == Some(Attempt::Refused),
         }
+    }
+
+    pub fn is_confirmed(&self) -> bool {
+        self.can_probe || self.stats.failure().is_some()
     }
 
     fn tried(&self) -> u64 {

@@ -2,18 +2,29 @@
 
 use std::{collections::BTreeSet, time::Duration};
 
-use proxy_common::{BackendKey, Protocol};
+use proxy_common::BackendKey;
 
 use super::{
     case::Case,
     sensors::{ProbeFailure, Round, Sensors, time},
 };
-use crate::{cluster::facts::Name, plan::Member};
+use crate::cluster::facts::Name;
 
 /// Lets the pools of its other backends arrive.
 const GATHERING: Duration = Duration::from_millis(50);
 /// How many of its other pods are probed.
 const SAMPLE: usize = 8;
+const PROBE_INTERVAL: Duration = Duration::from_secs(1);
+/// By then Kubernetes has dropped a dead node's pods. Each that is left is judged by itself, which
+/// brings back those that we may not probe.
+const LONGEST: Duration = Duration::from_secs(120);
+
+/// A backend on a suspect node.
+#[derive(Clone, Copy)]
+pub struct Resident {
+    pub key: BackendKey,
+    pub can_probe: bool,
+}
 
 /// The ejected backends of one node.
 #[derive(Default)]
@@ -22,7 +33,7 @@ pub struct Witnesses<'a>(Vec<(&'a Name, &'a Case)>);
 impl<'a> Witnesses<'a> {
     /// A pod that refuses shows that its node lives.
     pub fn counts(case: &Case) -> bool {
-        case.was_ejected() && !case.refuses() && !case.member.is_local
+        case.was_ejected() && case.is_confirmed() && !case.refuses() && !case.member.is_local
     }
 
     pub fn add(&mut self, service: &'a Name, case: &'a Case) {
@@ -67,7 +78,7 @@ impl SuspectNode {
     pub fn step(
         &mut self,
         witnesses: &Witnesses<'_>,
-        members: &[Member],
+        members: &[Resident],
         now: Duration,
         sensors: &mut impl Sensors,
     ) {
@@ -77,18 +88,22 @@ impl SuspectNode {
             let signs = members.iter().map(|member| last_sign(&member.key, sensors));
             self.answered = signs.fold(self.answered, Duration::max);
         }
-        if self.answered > since {
+        if self.answered > since || now > self.opened + LONGEST {
             (self.is_dead, self.round) = (false, None);
-        } else if !self.is_dead && now >= self.opened + GATHERING {
-            let mut pods =
-                BTreeSet::from_iter(witnesses.0.iter().map(|(_, it)| it.member.key.address));
-            let others = members
-                .iter()
-                .map(|member| member.key)
-                .filter(|key| key.protocol() == Protocol::Tcp && pods.insert(key.address));
-            let others = Vec::from_iter(others.take(SAMPLE));
+            return;
+        }
+        let mut pods = BTreeSet::from_iter(witnesses.0.iter().map(|(_, it)| it.member.key.address));
+        let others = members.iter().filter(|it| it.can_probe && pods.insert(it.key.address));
+        let others = Vec::from_iter(others.map(|it| it.key));
+        if self.is_dead {
+            // The witnesses may stay dead when their node returns.
+            let samples = others.len().div_ceil(SAMPLE).max(1);
+            let sample = others.chunks(SAMPLE).nth(now.as_secs() as usize % samples);
+            sample.into_iter().flatten().for_each(|key| sensors.probe(key, PROBE_INTERVAL));
+        } else if now >= self.opened + GATHERING {
+            let sample = &others[..others.len().min(SAMPLE)];
             self.is_dead =
-                self.round.get_or_insert(Round { began: now }).advance(&others, now, sensors);
+                self.round.get_or_insert(Round { began: now }).advance(sample, now, sensors);
         }
     }
 }

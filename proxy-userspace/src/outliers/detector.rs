@@ -10,7 +10,7 @@ use proxy_common::{BackendKey, OutlierDetection};
 
 use super::{
     case::{Case, Change, Step},
-    dead_node::{SuspectNode, Witnesses},
+    dead_node::{Resident, SuspectNode, Witnesses},
     reach::{Reach, Unreached},
     report::{self, OutlierReport, Standing},
     sensors::Sensors,
@@ -25,6 +25,8 @@ use crate::{
 pub const MAX_SUSPECTS: usize = 4096;
 /// How long a backend that has no case is kept in mind after a report, so that the next costs nothing.
 const REMEMBERED: Duration = Duration::from_secs(5);
+/// A suspect's pools have arrived by then, if it has any.
+const POOLS_DUE: Duration = Duration::from_millis(250);
 const ALL_FAIL: &str = "all its siblings fail too";
 
 /// A backend is judged in each of its Services by that one's siblings alone.
@@ -44,7 +46,7 @@ pub struct Detector {
     cases: BTreeMap<CaseKey, Case>,
     nodes: HashMap<Fingerprint, SuspectNode>,
     /// Ejected with their nodes.
-    presumed: BTreeMap<CaseKey, Member>,
+    presumed: BTreeMap<CaseKey, Outlier>,
     reach: Reach,
     transitions: Vec<Transition>,
 }
@@ -119,8 +121,21 @@ impl Detector {
             |key: &BackendKey| pools(services).find_map(|(_, pool)| pool.member(key)).copied();
         reach.step(cases.iter().map(|((name, _), case)| (name, case)), member, now, sensors);
 
+        self.forget_suspects(now, sensors);
+    }
+
+    /// One that has left every Service is acquitted, or the next pod at its address would be charged.
+    fn forget_suspects(&mut self, now: Duration, sensors: &mut impl Sensors) {
         let open = BTreeSet::from_iter(self.cases.keys().map(|(_, key)| key));
-        self.suspects.retain(|key, reported| now < *reported + REMEMBERED || open.contains(key));
+        let members = pools(&self.services).flat_map(|(_, pool)| &pool.members);
+        let pooled = BTreeSet::from_iter(members.map(|it| it.key).filter(|key| self.suspects(key)));
+        self.suspects.retain(|key, reported| {
+            if now > *reported + POOLS_DUE && !pooled.contains(key) {
+                sensors.acquit(key);
+                return false;
+            }
+            now < *reported + REMEMBERED || open.contains(key)
+        });
     }
 
     fn open_cases(&mut self, now: Duration, sensors: &mut impl Sensors) {
@@ -133,7 +148,8 @@ impl Detector {
                     // Another Service may have this backend on port 53.
                     stats.is_dns = pool.is_dns.into();
                     if stats.is_suspect(member.key.protocol(), now.as_nanos() as u64) {
-                        self.cases.insert(key, Case::open(*member, pool.is_dns, stats, now));
+                        self.cases
+                            .insert(key, Case::open(*member, pool.can_probe(member), stats, now));
                     }
                 }
             }
@@ -166,10 +182,14 @@ impl Detector {
         }
         witnesses.retain(|_, witnesses| witnesses.are_several());
         self.nodes.retain(|node, _| witnesses.contains_key(node));
-        let mut members = HashMap::<_, Vec<Member>>::default();
-        for member in pools(&self.services).flat_map(|(_, pool)| &pool.members) {
-            let node = member.node.filter(|node| witnesses.contains_key(node));
-            node.into_iter().for_each(|node| members.entry(node).or_default().push(*member));
+        let mut members = HashMap::<_, Vec<Resident>>::default();
+        for (_, pool) in pools(&self.services) {
+            for member in &pool.members {
+                if let Some(node) = member.node.filter(|node| witnesses.contains_key(node)) {
+                    let resident = Resident { key: member.key, can_probe: pool.can_probe(member) };
+                    members.entry(node).or_default().push(resident);
+                }
+            }
         }
         for (node, witnesses) in &witnesses {
             let suspect = self.nodes.entry(*node).or_insert_with(|| SuspectNode::open(now));
@@ -190,7 +210,12 @@ impl Detector {
                 if self.eject_from(name, service, pool, &doomed, now, sensors) {
                     let is_judged =
                         |key: &CaseKey| self.cases.get(key).is_some_and(Case::was_ejected);
-                    let doomed = doomed.into_iter().map(|it| ((name.clone(), it.key), it));
+                    let doomed = doomed.into_iter().map(|it| {
+                        let is_confirmed = pool.can_probe(&it);
+                        let outlier =
+                            Outlier { pod: it.pod, is_ejected: true, refuses: false, is_confirmed };
+                        ((name.clone(), it.key), outlier)
+                    });
                     presumed.extend(doomed.filter(|(key, _)| !is_judged(key)));
                 }
             }
@@ -277,12 +302,11 @@ impl Detector {
                     pod: case.member.pod,
                     is_ejected: case.is_ejected(),
                     refuses: case.refuses(),
+                    is_confirmed: case.is_confirmed(),
                 },
             )
         });
-        let presumed = (self.presumed.iter()).map(|(key, member)| {
-            (key, Outlier { pod: member.pod, is_ejected: true, refuses: false })
-        });
+        let presumed = self.presumed.iter().map(|(key, outlier)| (key, *outlier));
         let mut outliers = OutliersByService::default();
         for ((name, key), outlier) in
             down.chain(presumed).filter(|_| self.mode == OutlierDetection::Eject)

@@ -19,8 +19,8 @@ use crate::datapath::StatsTable;
 const DEADLINE: Duration = Duration::from_millis(900);
 const MAX_UNDER_WAY: usize = 512;
 const KEPT: Duration = Duration::from_secs(30);
-/// A query for `version.bind` of class CHAOS, which a server answers or refuses without asking another.
-const DNS_QUERY: &[u8] = b"sl\0\0\0\x01\0\0\0\0\0\0\x07version\x04bind\0\0\x10\0\x03";
+/// A bare header with the opcode STATUS. A server refuses that itself, where it might forward any query.
+const DNS_QUERY: &[u8] = b"sl\x10\0\0\0\0\0\0\0\0\0";
 
 struct Probe {
     key: BackendKey,

@@ -161,7 +161,9 @@ impl Reach {
         }
         let mut nodes = BTreeSet::new();
         let sample = cases().filter(|it| nodes.insert(it.member.node)).map(|it| it.member.key);
-        if let Some(rule) = sensors.rule_that_stops(&Vec::from_iter(sample.take(SAMPLE))) {
+        // A NetworkPolicy becomes such a rule, for some pods alone.
+        let sample = Vec::from_iter(sample.take(SAMPLE).chain(self.controls.iter().copied()));
+        if is_broad && let Some(rule) = sensors.rule_that_stops(&sample) {
             self.verdict = Some(Unreached::Rule(rule));
             return;
         }

@@ -3,7 +3,7 @@
 
 use std::time::Duration;
 
-use proxy_common::{BackendKey, Clients, Protocol};
+use proxy_common::{BackendKey, Clients};
 
 use super::{
     case::Case,
@@ -38,7 +38,10 @@ pub fn is_outlier(
         let (has_answered, content) =
             (time(stats.answered_ns) > case.since, stats.served().without(stats.waiting));
         is_vouched_for |= has_answered && !content.among(case.accusers()).is_empty();
-        is_in_doubt |= has_answered || (stats.strikes > 0 && time(stats.tried_ns) + RECENT > now);
+        // A client that stays with its backend cannot vouch for a sibling that serves others.
+        let may_fail_it = !clients_stay || !stats.waiting.among(case.accusers()).is_empty();
+        is_in_doubt |= (has_answered && may_fail_it)
+            || (stats.strikes > 0 && time(stats.tried_ns) + RECENT > now);
         has_spare |= sibling.is_standby || clients_stay;
     }
     is_vouched_for || (has_spare && !is_in_doubt)
@@ -52,7 +55,5 @@ fn awaited_clients(case: &Case) -> Clients {
     if is_certain || !case.accusers().is_one() {
         return Clients::NONE;
     }
-    let others = case.stats.served().without(case.stats.waiting);
-    // Every answer over UDP is credited to the node too.
-    if case.member.key.protocol() == Protocol::Udp { others.without(Clients::NODE) } else { others }
+    case.stats.served().without(case.stats.waiting)
 }

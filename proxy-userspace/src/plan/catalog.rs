@@ -21,12 +21,20 @@ pub struct Trigger {
     pub time: SystemTime,
 }
 
+/// What is served of a Service that does not fit.
+pub struct Part {
+    pub service: Service,
+    /// `None` if they are whole.
+    pub slices: Option<Vec<Slice>>,
+}
+
 #[derive(Default)]
 pub struct Catalog {
     services: HashMap<Name, Arc<Service>>,
     slices: HashMap<Name, Arc<Slice>>,
     /// Each Service's slices, sorted so that the order of events decides no tie.
     owned: HashMap<Name, Vec<Name>>,
+    parts: HashMap<Name, Part>,
     zone: Option<Box<str>>,
     guard: Guard,
     meshes: BTreeMap<Name, ControlPlane>,
@@ -58,7 +66,7 @@ impl Catalog {
                         .map(|it| it.service.clone());
                     self.put_slice(name, slice);
                     if let Some(service) = api_service {
-                        let endpoints = Guard::api_endpoints_of(&self.slices_of(&service));
+                        let endpoints = Guard::api_endpoints_of(&self.whole_slices(&service));
                         self.guard.set_api_endpoints(endpoints, &mut self.dirty);
                     }
                 }
@@ -135,19 +143,39 @@ impl Catalog {
         self.services_listed && self.slices_listed
     }
 
+    pub fn set_part(&mut self, name: &Name, part: Option<Part>) {
+        match part {
+            Some(part) => self.parts.insert(name.clone(), part),
+            None => self.parts.remove(name),
+        };
+    }
+
+    /// As it is served, which may be in part.
     pub fn service(&self, name: &Name) -> Option<&Service> {
+        self.parts.get(name).map(|part| &part.service).or(self.whole_service(name))
+    }
+
+    pub fn whole_service(&self, name: &Name) -> Option<&Service> {
         self.services.get(name).map(Arc::as_ref)
     }
 
     pub fn services(&self) -> impl Iterator<Item = (&Name, &Service)> {
-        self.services.iter().map(|(name, service)| (name, &**service))
+        self.services
+            .iter()
+            .map(|(name, whole)| (name, self.parts.get(name).map_or(&**whole, |it| &it.service)))
     }
 
     pub fn slices(&self) -> impl Iterator<Item = &Slice> {
         self.slices.values().map(Arc::as_ref)
     }
 
+    /// As they are served, which may be in part.
     pub fn slices_of(&self, service: &Name) -> Vec<&Slice> {
+        let part = self.parts.get(service).and_then(|part| part.slices.as_ref());
+        part.map_or_else(|| self.whole_slices(service), |slices| slices.iter().collect())
+    }
+
+    pub fn whole_slices(&self, service: &Name) -> Vec<&Slice> {
         self.owned
             .get(service)
             .into_iter()

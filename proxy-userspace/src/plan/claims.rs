@@ -35,7 +35,7 @@ impl Claims {
         created: Option<SystemTime>,
         target: Target,
     ) -> bool {
-        self.change(frontend, |claims| {
+        self.change(frontend, service, |claims| {
             claims.retain(|claim| claim.service != *service);
             let rank = claims.partition_point(|it| (it.created, &it.service) < (created, service));
             claims.insert(rank, Claim { created, service: service.clone(), target });
@@ -44,22 +44,31 @@ impl Claims {
 
     /// Returns whether the frontend now leads somewhere else.
     pub fn withdraw(&mut self, frontend: Frontend, service: &Name) -> bool {
-        self.change(frontend, |claims| claims.retain(|claim| claim.service != *service))
+        self.change(frontend, service, |claims| claims.retain(|claim| claim.service != *service))
     }
 
-    fn change(&mut self, frontend: Frontend, edit: impl FnOnce(&mut Vec<Claim>)) -> bool {
+    fn change(
+        &mut self,
+        frontend: Frontend,
+        service: &Name,
+        edit: impl FnOnce(&mut Vec<Claim>),
+    ) -> bool {
         let mut entry = match self.by_frontend.entry(frontend) {
             Entry::Occupied(entry) => entry,
             Entry::Vacant(entry) => entry.insert_entry(Vec::with_capacity(1)),
         };
         let claims = entry.get_mut();
-        let before = claims.first().map(|claim| claim.target.clone());
-        let mut note_losers = |claims: &[Claim]| {
-            self.contested.extend(claims.iter().skip(1).map(|claim| claim.service.clone()))
-        };
-        note_losers(claims);
+        let (before, had_rivals) =
+            (claims.first().map(|it| (it.service.clone(), it.target.clone())), claims.len() > 1);
+        let (owner, before) = before.unzip();
         edit(claims);
-        note_losers(claims);
+        if had_rivals || claims.len() > 1 {
+            self.contested.insert(service.clone());
+            // Only a new owner changes anything for the others.
+            if claims.first().map(|claim| &claim.service) != owner.as_ref() {
+                self.contested.extend(claims.iter().map(|claim| claim.service.clone()));
+            }
+        }
         let changed = claims.first().map(|claim| &claim.target) != before.as_ref();
         if claims.is_empty() {
             entry.remove();

@@ -1,8 +1,10 @@
 //! The plan in words, for the commands that ask the agent.
 
 use std::{
-    collections::BTreeMap,
+    cell::LazyCell,
+    collections::{BTreeMap, HashMap},
     net::{IpAddr, SocketAddr},
+    sync::Arc,
 };
 
 use proxy_common::{Family, Frontend, Protocol};
@@ -11,32 +13,46 @@ use serde::{Deserialize, Serialize};
 use super::{
     frontends::{FrontendKind, cluster_ports, frontends},
     guard::Refusal,
-    key::service_key,
+    key::{service_key, service_port},
     outliers::Outliers,
     planner::Plan,
+    problems::Trouble,
     select::{self, Candidate},
-    service,
+    slice_index::SliceIndex,
     target::{Backends, Target},
 };
 use crate::cluster::facts::{Kind, Name, Port, Service, Slice, TrafficPolicy};
+
+/// The agent makes accounts on the thread that writes the tables.
+pub const MOST_ACCOUNTED: usize = 200_000;
 
 /// Where a frontend leads.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(rename_all = "camelCase")]
 pub struct Leads {
     /// For the node and its pods.
-    pub backends: Vec<SocketAddr>,
-    pub outside_backends: Vec<SocketAddr>,
+    pub backends: Arc<[SocketAddr]>,
+    pub outside_backends: Arc<[SocketAddr]>,
     /// Empty means everyone.
-    pub source_ranges: Vec<String>,
+    pub source_ranges: Arc<[String]>,
     pub affinity_seconds: u32,
     /// Whether some node has a backend.
     pub served_somewhere: bool,
 }
 
-impl From<&Target> for Leads {
-    fn from(target: &Target) -> Self {
-        let addresses = |run: &Backends| run.iter().map(|it| it.socket_addr()).collect();
+/// Writes each list out once, however many frontends have it.
+#[derive(Default)]
+pub struct Describer {
+    addresses: HashMap<Backends, Arc<[SocketAddr]>>,
+    ranges: HashMap<Backends, Arc<[String]>>,
+}
+
+impl Describer {
+    pub fn leads(&mut self, target: &Target) -> Leads {
+        let mut addresses = |run: &Backends| {
+            let written = || run.iter().map(|it| it.socket_addr()).collect();
+            self.addresses.entry(run.clone()).or_insert_with(written).clone()
+        };
         let range = |[first, last]: &[proxy_common::Backend; 2]| {
             let host_bits = u128::from_be_bytes(first.address.octets)
                 ^ u128::from_be_bytes(last.address.octets);
@@ -50,10 +66,11 @@ impl From<&Target> for Leads {
                 })
             )
         };
-        Self {
+        let ranges = || target.sources.as_chunks().0.iter().map(range).collect();
+        Leads {
             backends: addresses(&target.eligible),
             outside_backends: addresses(&target.outside),
-            source_ranges: target.sources.as_chunks().0.iter().map(range).collect(),
+            source_ranges: self.ranges.entry(target.sources.clone()).or_insert_with(ranges).clone(),
             affinity_seconds: target.policy.affinity_seconds,
             served_somewhere: target.policy.served_somewhere != 0,
         }
@@ -203,33 +220,65 @@ impl Plan {
         }
     }
 
-    pub fn accounts(&self, subject: &Subject) -> Vec<Account> {
+    /// `None` if they would name more than [`MOST_ACCOUNTED`] endpoints and source ranges.
+    pub fn accounts(&self, subject: &Subject) -> Option<Vec<Account>> {
         let is_named = |name: &Name| !matches!(subject, Subject::Service(wanted) if name.to_string() != *wanted);
-        let mut accounts = Vec::new();
+        let (mut accounts, mut room) = (Vec::new(), MOST_ACCOUNTED);
         for (name, service) in self.catalog.services().filter(|(name, _)| is_named(name)) {
+            let slices = LazyCell::new(|| self.catalog.slices_of(name));
+            let index = LazyCell::new(|| SliceIndex::new(&slices));
             for (address, port) in cluster_ports(service) {
-                let frontends = frontends(service, address, port)
-                    .filter(|(_, frontend)| subject.is_dialled_at(frontend));
-                accounts
-                    .extend(frontends.map(|(kind, frontend)| {
-                        self.account(name, service, port, kind, &frontend)
-                    }));
+                for (kind, frontend) in
+                    frontends(service, address, port).filter(|(_, it)| subject.is_dialled_at(it))
+                {
+                    let account = self.account(name, service, &index, port, kind, &frontend);
+                    let ranges = account.planned.as_ref().map_or(0, |it| it.source_ranges.len());
+                    room = room.checked_sub(10 + account.endpoints.len() + ranges)?;
+                    accounts.push(account);
+                }
             }
         }
         accounts.sort_by(|a, b| a.service.cmp(&b.service));
-        accounts
+        Some(accounts)
+    }
+
+    /// Why a port has no backend on any node, by its [`Set::service_port`](proxy_common::Set::service_port).
+    pub fn empty_sets(&self) -> HashMap<u64, String> {
+        /// Each reason reads all of a Service's slices.
+        const EXPLAINED_PORTS: usize = 16;
+        let mut reasons = HashMap::new();
+        for (name, service) in self.catalog.services() {
+            let slices = self.catalog.slices_of(name);
+            let index = SliceIndex::new(&slices);
+            let empty = cluster_ports(service).filter_map(|(address, port)| {
+                let candidates = index.candidates(address, port);
+                let is_empty =
+                    select::eligible(&candidates, TrafficPolicy::Cluster, None).is_empty();
+                is_empty.then_some((Family::of(address), port, candidates.len()))
+            });
+            for (number, (family, port, endpoints)) in empty.enumerate() {
+                let reason = match endpoints {
+                    0 if number < EXPLAINED_PORTS => lack(&slices, family, port),
+                    0 => "no EndpointSlice has an endpoint for this port".into(),
+                    _ => "none of its endpoints is ready".into(),
+                };
+                reasons.insert(service_port(name, family, port), reason);
+            }
+        }
+        reasons
     }
 
     fn account(
         &self,
         name: &Name,
         service: &Service,
+        index: &SliceIndex<'_>,
         port: &Port,
         kind: FrontendKind,
         frontend: &Frontend,
     ) -> Account {
-        let (slices, address) = (self.catalog.slices_of(name), frontend.address.ip());
-        let candidates = service::candidates(&slices, address, port);
+        let (slices, address) = (index.slices, frontend.address.ip());
+        let candidates = index.candidates(address, port);
         let policies = match (kind, &service.exposure) {
             (FrontendKind::ClusterIp, _) | (_, None) => [service.internal_policy; 2],
             (_, Some(exposure)) => [TrafficPolicy::Cluster, exposure.policy],
@@ -252,17 +301,21 @@ impl Plan {
         );
         notes.extend(rival.map(|owner| format!("it belongs to Service {owner}")));
         notes.extend(
-            self.waiting
-                .contains_key(name)
-                .then(|| "the Service does not fit in the tables, and keeps its old state".into()),
+            self.problems
+                .message(Trouble::TooLarge, Kind::Service, name)
+                .map(|it| format!("the Service {it}")),
         );
-        notes.extend(candidates.is_empty().then(|| lack(&slices, Family::of(address), port)));
+        notes.extend(candidates.is_empty().then(|| lack(slices, Family::of(address), port)));
         Account {
             service: name.to_string(),
             port_name: port.name.to_string(),
             kind: kind.as_str().into(),
             frontend: frontend.to_string(),
-            planned: self.claims.of(frontend, name).filter(|_| rival.is_none()).map(Leads::from),
+            planned: self
+                .claims
+                .of(frontend, name)
+                .filter(|_| rival.is_none())
+                .map(|it| Describer::default().leads(it)),
             endpoints: candidates.iter().map(endpoint).collect(),
             notes,
         }
@@ -278,6 +331,7 @@ fn lack(slices: &[&Slice], family: Family, port: &Port) -> String {
     );
     theirs.sort();
     theirs.dedup();
+    theirs.truncate(20);
     if slices.is_empty() {
         format!(
             "the Service has no {} EndpointSlice; check its selector, or the slices' kubernetes.io/service-name label",

@@ -1,10 +1,10 @@
-//! The frontends that a Service has, and the slices that serve each of its ports.
+//! The frontends that a Service has.
 
 use std::net::IpAddr;
 
 use proxy_common::{Family, Frontend};
 
-use crate::cluster::facts::{Port, Service, Slice};
+use crate::cluster::facts::{Port, Service};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum FrontendKind {
@@ -56,14 +56,14 @@ pub(super) fn cluster_ports(service: &Service) -> impl Iterator<Item = (IpAddr, 
         .flat_map(|&address| service.ports.iter().map(move |port| (address, port)))
 }
 
-/// The slices that serve `port` in the family of `address`, each with its own number for it.
-pub(super) fn serving_slices<'a>(
-    slices: &[&'a Slice],
-    address: IpAddr,
-    port: &Port,
-) -> impl Iterator<Item = (&'a Slice, u16)> {
-    slices.iter().filter(move |slice| slice.family == Family::of(address)).filter_map(|&slice| {
-        let same = |theirs: &&Port| theirs.protocol == port.protocol && theirs.name == port.name;
-        Some((slice, slice.ports.iter().find(same)?.number))
-    })
+/// How many [`frontends`] all its ports have, without listing them.
+pub(super) fn count(service: &Service) -> usize {
+    let node_ports =
+        service.ports.iter().filter(|it| it.node_port != 0 && service.exposure.is_some()).count();
+    let in_family = |&cluster_ip: &IpAddr| {
+        let external =
+            service.external_addresses().filter(|&it| Family::of(it) == Family::of(cluster_ip));
+        service.ports.len() * (1 + external.count()) + node_ports
+    };
+    service.cluster_ips.iter().map(in_family).sum()
 }

@@ -21,6 +21,7 @@ pub enum Refusal {
     ClusterIp,
     ApiServer,
     NotAllowed,
+    NoneAllowed,
 }
 
 impl Refusal {
@@ -31,6 +32,7 @@ impl Refusal {
             Self::ClusterIp => "that address is a ClusterIP",
             Self::ApiServer => "that is the API server's own address and port",
             Self::NotAllowed => "it is outside --external-ip-ranges",
+            Self::NoneAllowed => "the feature gate AllowServiceExternalIPs is off",
         }
     }
 }
@@ -65,6 +67,9 @@ impl Guard {
                 && (self.api_endpoints.contains(&to) || self.api_reached.contains(&to)) =>
             {
                 Some(Refusal::ApiServer)
+            }
+            FrontendKind::ExternalIp if self.allowed.as_deref().is_some_and(<[_]>::is_empty) => {
+                Some(Refusal::NoneAllowed)
             }
             FrontendKind::ExternalIp if !self.allowed.as_deref().is_none_or(is_allowed) => {
                 Some(Refusal::NotAllowed)

@@ -8,7 +8,7 @@ use super::{
     catalog::Catalog,
     frontends::cluster_ports,
     outliers::{Outlier, Outliers},
-    service::candidates,
+    slice_index::SliceIndex,
 };
 use crate::cluster::facts::{Name, Service, Slice};
 
@@ -22,23 +22,22 @@ pub struct HealthPorts {
 }
 
 impl HealthPorts {
-    pub fn replan<'a>(
-        &mut self,
-        name: &Name,
-        service: Option<&Service>,
-        slices: impl FnOnce() -> Vec<&'a Slice>,
-    ) {
-        let planned = service
-            .and_then(|it| Some((it.exposure.as_ref()?.health_port?, answer(name, it, &slices()))));
+    pub fn replan(&mut self, name: &Name, catalog: &Catalog, outliers: Option<&Outliers>) {
+        let planned = catalog.service(name).and_then(|service| {
+            Some((
+                service.exposure.as_ref()?.health_port?,
+                answer(name, service, &catalog.slices_of(name)),
+            ))
+        });
         let old = match planned {
             Some(planned) => self.by_service.insert(name.clone(), planned),
             None => self.by_service.remove(name),
         };
         self.changed |= old != planned;
+        self.count_dead(name, catalog, outliers);
     }
 
-    /// Call it after [`Self::replan`].
-    pub fn count_dead(&mut self, name: &Name, catalog: &Catalog, outliers: Option<&Outliers>) {
+    fn count_dead(&mut self, name: &Name, catalog: &Catalog, outliers: Option<&Outliers>) {
         let service = catalog.service(name).filter(|_| self.by_service.contains_key(name));
         let dead = service.zip(outliers).map(|(service, outliers)| {
             Family::ALL
@@ -86,6 +85,9 @@ fn answer(name: &Name, service: &Service, slices: &[&Slice]) -> HealthPort {
             endpoints.filter(|it| it.local && it.ready).map(|it| it.address).collect();
         addresses.len() as i32
     };
+    // A load balancer must not send to a Service that has been left no frontend for it.
+    let is_exposed = !service.ports.is_empty() && !service.cluster_ips.is_empty();
+    let count = |family| if is_exposed { count(family) } else { 0 };
     HealthPort::new(&name.to_string(), &service.uid, Family::ALL.map(count))
 }
 
@@ -97,10 +99,11 @@ fn dead_endpoints(
     outliers: &Outliers,
 ) -> i32 {
     let (mut silent, mut refusing, mut open) = (HashSet::new(), HashSet::new(), HashSet::new());
+    let index = SliceIndex::new(slices);
     for (address, port) in cluster_ports(service).filter(|(it, _)| Family::of(*it) == family) {
-        let candidates = candidates(slices, address, port);
+        let candidates = index.candidates(address, port);
         for candidate in candidates.iter().filter(|it| it.endpoint.local && it.endpoint.ready) {
-            let pods = match outliers.get(candidate, port.protocol) {
+            let pods = match outliers.confirmed(candidate, port.protocol) {
                 Some(Outlier { refuses: true, .. }) => &mut refusing,
                 Some(_) => &mut silent,
                 None => &mut open,

@@ -2,6 +2,7 @@
 //!
 //! Work follows the change: only the Services that a change touched are planned again.
 
+mod admission;
 mod catalog;
 mod claims;
 pub mod describe;
@@ -20,10 +21,13 @@ mod problems;
 mod select;
 mod served;
 mod service;
+mod shares;
 mod size;
+mod slice_index;
 mod target;
 #[cfg(test)]
 mod tests;
+mod trim;
 
 pub use self::{
     catalog::Trigger,

@@ -14,6 +14,9 @@ pub struct Outlier {
     pub is_ejected: bool,
     /// Its pod is there, and has only this port closed.
     pub refuses: bool,
+    /// By a probe or an ICMP error. A sound UDP server may ignore what it does not understand, so
+    /// silence alone takes neither its flows nor its node's place at a load balancer.
+    pub is_confirmed: bool,
 }
 
 /// One Service's.
@@ -29,9 +32,13 @@ impl Outliers {
         all.get(name).filter(|_| mode == OutlierDetection::Eject)
     }
 
-    pub fn get(&self, candidate: &Candidate<'_>, protocol: Protocol) -> Option<&Outlier> {
+    fn get(&self, candidate: &Candidate<'_>, protocol: Protocol) -> Option<&Outlier> {
         let outlier = self.0.get(&BackendKey::new(&candidate.backend, protocol));
         outlier.filter(|outlier| outlier.pod == candidate.endpoint.pod)
+    }
+
+    pub fn confirmed(&self, candidate: &Candidate<'_>, protocol: Protocol) -> Option<&Outlier> {
+        self.get(candidate, protocol).filter(|outlier| outlier.is_confirmed)
     }
 
     pub fn ejects(&self, candidate: &Candidate<'_>, protocol: Protocol) -> bool {

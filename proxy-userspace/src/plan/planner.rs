@@ -1,18 +1,16 @@
-//! Admits Services within the limits, and plans again those that a change touched.
+//! Plans again the Services that a change has touched.
 
-use std::{
-    collections::{BTreeMap, HashMap},
-    net::IpAddr,
-    sync::Arc,
-};
+use std::{collections::HashMap, net::IpAddr};
 
 use ipnet::IpNet;
 use proxy_common::{Frontend, HealthPort, ServiceOptions};
 
 use super::{
+    admission::Admission,
     catalog::{Catalog, Trigger},
     claims::Claims,
     health_ports::HealthPorts,
+    key::service_key,
     mesh::ControlPlane,
     options::Options,
     outliers::{Outliers, OutliersByService},
@@ -27,12 +25,9 @@ use crate::cluster::facts::{Change, Kind, Name, Service};
 /// What the kernel should hold.
 pub struct Plan {
     pub(super) catalog: Catalog,
-    limit: Size,
-    /// What each Service has in the tables. For one that outgrew the limit, its last state that fit.
-    admitted: foldhash::HashMap<Name, Admitted>,
-    /// The Services that do not fit, and what they need.
-    pub(super) waiting: BTreeMap<Name, Size>,
-    used: Size,
+    admission: Admission,
+    /// Only of the Services that have any.
+    stranded_by_service: HashMap<Name, Stranded>,
     stranded: Stranded,
     health_ports: HealthPorts,
     options: Options,
@@ -40,14 +35,6 @@ pub struct Plan {
     pool_watch: PoolWatch,
     pub(super) claims: Claims,
     pub(super) problems: Problems,
-}
-
-#[derive(Default)]
-struct Admitted {
-    uid: Arc<str>,
-    frontends: Box<[Frontend]>,
-    size: Size,
-    stranded: Stranded,
 }
 
 /// What one call of [`Plan::settle`] changed.
@@ -65,10 +52,8 @@ impl Plan {
     pub fn new(limit: Size) -> Self {
         Self {
             catalog: Catalog::default(),
-            limit,
-            admitted: Default::default(),
-            waiting: BTreeMap::new(),
-            used: Size::default(),
+            admission: Admission::new(limit),
+            stranded_by_service: HashMap::new(),
             stranded: Stranded::default(),
             health_ports: HealthPorts::default(),
             options: Options::default(),
@@ -91,8 +76,7 @@ impl Plan {
 
     /// From now on, [`Self::settle`] returns the pools of these backends, and each change to them.
     pub fn watch_pools(&mut self, interest: Interest) {
-        self.pool_watch
-            .set_interest(interest, &self.catalog, |name| !self.waiting.contains_key(name));
+        self.pool_watch.set_interest(interest, &self.catalog);
     }
 
     pub fn set_outliers(&mut self, outliers: OutliersByService) {
@@ -115,21 +99,25 @@ impl Plan {
         self.catalog.is_complete()
     }
 
-    /// If not all Services fit, starts each from what an earlier agent left in the kernel, so that
-    /// one that does not fit keeps its old state across a restart too.
-    pub fn inherit(&mut self, left_in_kernel: impl Fn(&Frontend) -> Option<Target>) {
-        let mut demands: Vec<_> = self.catalog.dirty().map(|name| self.demand(name)).collect();
-        if demands.iter().fold(Size::default(), |sum, (size, _)| sum + *size).within(self.limit) {
+    /// If not all frontends fit, those that an earlier agent left in the kernel come first. Each is
+    /// given with its [`Set::service`](proxy_common::Set::service).
+    pub fn inherit(&mut self, left_in_kernel: impl FnOnce() -> Vec<(Frontend, u64)>) {
+        if self.admission.has_room_for(self.catalog.dirty(), &self.catalog) {
             return;
         }
-        demands.sort();
-        for (_, name) in demands {
-            let Some(service) = self.catalog.service(&name) else { continue };
-            let old = ServicePlan::inherited(&name, service, &self.catalog, &left_in_kernel);
-            if (self.used + old.size).within(self.limit) {
-                self.admit(&name, old, &mut Vec::new());
-            }
-        }
+        let mut by_service = HashMap::<_, Vec<_>>::new();
+        left_in_kernel()
+            .into_iter()
+            .for_each(|(frontend, key)| by_service.entry(key).or_default().push(frontend));
+        let had = self
+            .catalog
+            .services()
+            .filter_map(|(name, it)| Some((name, it, by_service.remove(&service_key(name))?)));
+        let mut had = Vec::from_iter(had);
+        had.sort_by_key(|(name, _, frontends)| (frontends.len(), *name));
+        had.into_iter().for_each(|(name, service, frontends)| {
+            self.admission.inherit(name, service, frontends)
+        });
     }
 
     /// Brings the plan up to date with the changes applied so far.
@@ -138,20 +126,8 @@ impl Plan {
             return Settled::default();
         }
         let mut frontends = Vec::new();
-        let before = self.used;
-        let mut demands: Vec<_> =
-            self.catalog.take_dirty().iter().map(|name| self.demand(name)).collect();
-        // Smallest growth first: Services that shrink make room, and one huge one cannot crowd out many.
-        demands.sort_by_cached_key(|(size, name)| (size.beyond(self.size_of(name)), name.clone()));
-        for (size, name) in demands {
-            self.replan(&name, size, &mut frontends);
-        }
-        if !before.within(self.used) {
-            for (name, size) in self.waiting.clone() {
-                if self.fits(&name, size) {
-                    self.replan(&name, size, &mut frontends);
-                }
-            }
+        for name in self.admission.review(self.catalog.take_dirty(), &self.catalog) {
+            self.replan(&name, &mut frontends);
         }
         self.claims.take_contested().iter().for_each(|name| self.judge_claims(name));
         Settled {
@@ -172,7 +148,7 @@ impl Plan {
     }
 
     pub fn used(&self) -> Size {
-        self.used
+        self.admission.used()
     }
 
     pub fn health_ports(&self) -> HashMap<u32, HealthPort> {
@@ -224,101 +200,58 @@ impl Plan {
         })
     }
 
-    fn demand(&self, name: &Name) -> (Size, Name) {
-        let size = |service| Size::of(service, &self.catalog.slices_of(name));
-        (self.catalog.service(name).map(size).unwrap_or_default(), name.clone())
-    }
-
-    fn size_of(&self, name: &Name) -> Size {
-        self.admitted.get(name).map(|admitted| admitted.size).unwrap_or_default()
-    }
-
-    fn fits(&self, name: &Name, size: Size) -> bool {
-        (self.used - self.size_of(name) + size).within(self.limit)
-    }
-
-    fn replan(&mut self, name: &Name, size: Size, changed: &mut Vec<Frontend>) {
-        let fits = self.fits(name, size);
-        let service = self.catalog.service(name);
-        let uid = service.map_or("", |service| &service.uid);
-        let too_large = (!fits).then(|| problems::too_large(size, self.limit));
-        let unserved = service.and_then(|service| problems::unserved(&service.unserved_ports));
-        self.problems.set(Trouble::TooLarge, Kind::Service, name, uid, too_large);
-        self.problems.set(Trouble::UnservedProtocol, Kind::Service, name, uid, unserved);
-        let complaint = service.and_then(Service::complaint);
-        self.problems.set(Trouble::InvalidAnnotation, Kind::Service, name, uid, complaint);
-
-        self.pool_watch.replan(name, &self.catalog, fits);
-        if !fits {
-            self.waiting.insert(name.clone(), size);
-            // It gives up the addresses that it no longer has, since another Service may get them.
-            let ours = self.admitted.get(name).filter(|old| *old.uid == *uid);
-            let kept = service.filter(|_| ours.is_some()).map(|service| {
-                ServicePlan::inherited(name, service, &self.catalog, |frontend| {
-                    self.claims.of(frontend, name).cloned()
-                })
-            });
-            // A load balancer may send only where the old state has a backend.
-            let serves = kept
-                .iter()
-                .flat_map(|it| it.targets.values())
-                .any(|it| it.policy.local != 0 && !it.outside.is_empty());
-            self.health_ports.replan(name, service, || {
-                if serves { self.catalog.slices_of(name) } else { Vec::new() }
-            });
-            self.health_ports.count_dead(name, &self.catalog, None);
-            return self.admit(name, kept.unwrap_or_default(), changed);
-        }
-        self.waiting.remove(name);
-        self.health_ports.replan(name, service, || self.catalog.slices_of(name));
+    fn replan(&mut self, name: &Name, changed: &mut Vec<Frontend>) {
+        let (part, too_large) = self.admission.part(name, &self.catalog).unzip();
+        self.catalog.set_part(name, part);
+        let (catalog, service) = (&self.catalog, self.catalog.service(name));
         let outliers = service.and_then(|service| Outliers::of(&self.outliers, name, service));
-        self.health_ports.count_dead(name, &self.catalog, outliers);
-        let planned = service.map(|it| ServicePlan::new(name, it, &self.catalog, size, outliers));
-        self.admit(name, planned.unwrap_or_default(), changed);
-    }
+        let planned =
+            service.map(|it| ServicePlan::new(name, it, catalog, outliers)).unwrap_or_default();
 
-    fn admit(&mut self, name: &Name, planned: ServicePlan, changed: &mut Vec<Frontend>) {
-        let old = self.admitted.remove(name).unwrap_or_default();
-        self.used = self.used - old.size + planned.size;
-        self.stranded.replace(old.stranded, planned.stranded);
-        let service = self.catalog.service(name);
-        let uid = service.map_or("", |service| &service.uid);
-        let created = service.and_then(|service| service.exposure.as_ref()?.created);
-        self.problems.set(
-            Trouble::AddressRefused,
-            Kind::Service,
-            name,
-            uid,
-            planned.refused.map(problems::refused),
-        );
+        for (trouble, message) in [
+            (Trouble::TooLarge, too_large),
+            (
+                Trouble::UnservedProtocol,
+                service.and_then(|it| problems::unserved(&it.unserved_ports)),
+            ),
+            (Trouble::InvalidAnnotation, service.and_then(Service::complaint)),
+            (Trouble::AddressRefused, planned.refused.map(problems::refused)),
+        ] {
+            self.problems.set(
+                trouble,
+                Kind::Service,
+                name,
+                service.map_or("", |it| &it.uid),
+                message,
+            );
+        }
+        self.pool_watch.replan(name, catalog);
+        self.health_ports.replan(name, catalog, outliers);
+        self.options.replan(name, service.filter(|_| !planned.targets.is_empty()));
+        let was_stranded = if planned.stranded == Stranded::default() {
+            self.stranded_by_service.remove(name)
+        } else {
+            self.stranded_by_service.insert(name.clone(), planned.stranded)
+        };
+        self.stranded.replace(was_stranded.unwrap_or_default(), planned.stranded);
 
-        let dropped = old.frontends.iter().filter(|old| !planned.targets.contains_key(old));
+        let old = self.admission.record(name, planned.targets.keys().copied().collect());
+        let dropped = old.iter().filter(|old| !planned.targets.contains_key(old));
         changed.extend(dropped.filter(|&&frontend| self.claims.withdraw(frontend, name)));
-        let frontends: Box<[_]> = planned.targets.keys().copied().collect();
+        let created = service.and_then(|service| service.exposure.as_ref()?.created);
         for (frontend, target) in planned.targets {
             if self.claims.stake(frontend, name, created, target) {
                 changed.push(frontend);
             }
         }
-        self.options.replan(name, service.filter(|_| !frontends.is_empty()));
-        if !frontends.is_empty() || planned.size != Size::default() {
-            let admitted = Admitted {
-                uid: service.map(|it| it.uid.clone()).unwrap_or_default(),
-                frontends,
-                size: planned.size,
-                stranded: planned.stranded,
-            };
-            self.admitted.insert(name.clone(), admitted);
-        }
     }
 
     fn judge_claims(&mut self, name: &Name) {
-        let admitted = self.admitted.get(name);
-        let lost = admitted.iter().flat_map(|it| &it.frontends).find_map(|frontend| {
+        let lost = self.admission.frontends_of(name).iter().find_map(|frontend| {
             let owner = self.claims.owner(frontend).filter(|owner| *owner != name)?;
             Some(problems::conflict(frontend, owner))
         });
-        let uid = admitted.map_or("", |it| &it.uid);
+        let uid = self.catalog.service(name).map_or("", |service| &service.uid);
         self.problems.set(Trouble::AddressConflict, Kind::Service, name, uid, lost);
     }
 }

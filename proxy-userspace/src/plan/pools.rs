@@ -5,7 +5,7 @@ use std::{net::IpAddr, sync::Arc};
 use foldhash::HashSet;
 use proxy_common::{BackendKey, BackendStats, OutlierDetection, Protocol};
 
-use super::{catalog::Catalog, frontends::cluster_ports, select, service::candidates};
+use super::{catalog::Catalog, frontends::cluster_ports, select, slice_index::SliceIndex};
 use crate::cluster::facts::{Endpoint, Fingerprint, Name, TrafficPolicy};
 
 /// A backend that new connections may go to.
@@ -29,6 +29,11 @@ pub struct Pool {
 }
 
 impl Pool {
+    /// Only TCP and DNS have a request that is known to be harmless.
+    pub fn can_probe(&self, member: &Member) -> bool {
+        self.is_dns || member.key.protocol() == Protocol::Tcp
+    }
+
     pub fn member(&self, key: &BackendKey) -> Option<&Member> {
         self.members.binary_search_by_key(key, |member| member.key).ok().map(|at| &self.members[at])
     }
@@ -74,12 +79,7 @@ pub struct PoolWatch {
 
 impl PoolWatch {
     /// Only a new interest costs a pass over all endpoints, so no index of them takes memory.
-    pub fn set_interest(
-        &mut self,
-        interest: Interest,
-        catalog: &Catalog,
-        fits: impl Fn(&Name) -> bool,
-    ) {
+    pub fn set_interest(&mut self, interest: Interest, catalog: &Catalog) {
         let added = Interest {
             addresses: &interest.addresses - &self.interest.addresses,
             nodes: &interest.nodes - &self.interest.nodes,
@@ -91,15 +91,14 @@ impl PoolWatch {
             names.extend(slices.map(|slice| slice.service.clone()));
         }
         self.interest = interest;
-        names.iter().for_each(|name| self.replan(name, catalog, fits(name)));
+        names.iter().for_each(|name| self.replan(name, catalog));
     }
 
-    /// A Service that does not fit keeps its old sets, so nothing could be ejected from them.
-    pub fn replan(&mut self, name: &Name, catalog: &Catalog, fits: bool) {
+    pub fn replan(&mut self, name: &Name, catalog: &Catalog) {
         if self.interest.is_empty() && self.known.is_empty() {
             return;
         }
-        let pools = if fits { self.pools(name, catalog) } else { None };
+        let pools = self.pools(name, catalog);
         if pools.is_some() {
             self.known.insert(name.clone());
         } else if !self.known.remove(name) {
@@ -119,8 +118,9 @@ impl PoolWatch {
         if mode == OutlierDetection::Off || !endpoints.any(|it| self.interest.covers(it)) {
             return None;
         }
+        let index = SliceIndex::new(&slices);
         let pools = cluster_ports(service).filter_map(|(address, port)| {
-            let mut candidates = candidates(&slices, address, port);
+            let mut candidates = index.candidates(address, port);
             let [cluster, local] = [TrafficPolicy::Cluster, TrafficPolicy::Local]
                 .map(|policy| select::eligible(&candidates, policy, catalog.zone()));
             let is_in = |run: &[_], backend| run.binary_search(&backend).is_ok();

@@ -92,6 +92,10 @@ impl Problems {
         })
     }
 
+    pub fn message(&self, trouble: Trouble, kind: Kind, name: &Name) -> Option<&str> {
+        self.open[trouble as usize].get(&(kind, name.clone())).map(String::as_str)
+    }
+
     pub fn count(&self, trouble: Trouble) -> usize {
         self.open[trouble as usize].len()
     }
@@ -108,11 +112,21 @@ pub fn undecodable(cause: &str) -> String {
     format!("ignored, because it cannot be decoded: {cause}; correct the object")
 }
 
-pub fn too_large(needs: Size, limit: Size) -> String {
+pub fn too_many_frontends(wanted: usize, limit: Size) -> String {
     format!(
-        "keeps its old state, because its {} frontends and {} backends do not fit beside the other \
-         Services in {} and {}; shrink it, or see --max-frontends and --max-backends",
-        needs.frontends, needs.backends, limit.frontends, limit.backends
+        "keeps only the frontends that it had, because its {wanted} do not fit: one Service may have {}, and all \
+         together {}; shrink it, or see --max-frontends and the agent's memory limit",
+        Size::SERVICE_LIMIT.frontends,
+        limit.frontends
+    )
+}
+
+pub fn too_many_backends(wanted: usize, room: usize, limit: Size) -> String {
+    format!(
+        "is served by only some of its endpoints, because there is room for {room} of its {wanted} backends: one \
+         Service may have {}, and all together {}; shrink it, or see --max-backends and the agent's memory limit",
+        Size::SERVICE_LIMIT.backends,
+        limit.backends
     )
 }
 

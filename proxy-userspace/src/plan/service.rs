@@ -1,20 +1,20 @@
 //! The plan for one Service.
 
-use std::{collections::BTreeMap, net::IpAddr};
+use std::collections::BTreeMap;
 
-use proxy_common::{Backend, Family, Frontend, Policy, Protocol};
+use proxy_common::{Family, Frontend, Policy, Protocol};
 
 use super::{
     catalog::Catalog,
-    frontends::{FrontendKind, cluster_ports, frontends, serving_slices},
+    frontends::{FrontendKind, cluster_ports, frontends},
     guard::Refusal,
     key::service_port,
     outliers::Outliers,
     select::{self, Candidate},
-    size::Size,
+    slice_index::SliceIndex,
     target::{Backends, Target},
 };
-use crate::cluster::facts::{Exposure, Name, Port, Service, Slice, TrafficPolicy};
+use crate::cluster::facts::{Exposure, Name, Service, TrafficPolicy};
 
 /// For each family, the Service ports whose Local policy leaves them no backend here.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
@@ -37,7 +37,6 @@ impl Stranded {
 #[derive(Default)]
 pub struct ServicePlan {
     pub targets: BTreeMap<Frontend, Target>,
-    pub size: Size,
     pub stranded: Stranded,
     /// The first frontend that it may not have.
     pub refused: Option<(Frontend, Refusal)>,
@@ -48,11 +47,10 @@ impl ServicePlan {
         name: &Name,
         service: &Service,
         catalog: &Catalog,
-        size: Size,
         outliers: Option<&Outliers>,
     ) -> Self {
-        let mut plan = Self::without(None, name, service, catalog, size);
-        let reduced = outliers.map(|_| Self::without(outliers, name, service, catalog, size));
+        let mut plan = Self::without(None, name, service, catalog);
+        let reduced = outliers.map(|_| Self::without(outliers, name, service, catalog));
         for (frontend, reduced) in reduced.into_iter().flat_map(|it| it.targets) {
             if let Some(whole) = plan.targets.get_mut(&frontend).filter(|it| **it != reduced) {
                 *whole = Target { fallback: Some(whole.clone().into()), ..reduced };
@@ -66,11 +64,13 @@ impl ServicePlan {
         name: &Name,
         service: &Service,
         catalog: &Catalog,
-        size: Size,
     ) -> Self {
-        let (mut plan, slices) = (Self { size, ..Self::default() }, catalog.slices_of(name));
+        let (mut plan, slices) = (Self::default(), catalog.slices_of(name));
+        let index = SliceIndex::new(&slices);
+        let ranges =
+            service.exposure.as_ref().map(|it| Family::ALL.map(|family| sources(it, family)));
         for (address, port) in cluster_ports(service) {
-            let (family, candidates) = (Family::of(address), candidates(&slices, address, port));
+            let (family, candidates) = (Family::of(address), index.candidates(address, port));
             let is_ejected =
                 |it: &Candidate<'_>| outliers.is_some_and(|all| all.ejects(it, port.protocol));
             let choose = |policy| match outliers {
@@ -92,6 +92,7 @@ impl ServicePlan {
             // Where an ejected backend has to stay in, its UDP flows stay too.
             let is_left = |it: &Candidate<'_>| {
                 is_ejected(it)
+                    && outliers.is_some_and(|all| all.confirmed(it, port.protocol).is_some())
                     && [&cluster, &eligible, &outside]
                         .iter()
                         .all(|run| run.binary_search(&it.backend).is_err())
@@ -123,46 +124,16 @@ impl ServicePlan {
                 ..internal.clone()
             };
             for (kind, frontend) in frontends(service, address, port) {
-                let target = match (kind, &service.exposure) {
+                let target = match (kind, &ranges) {
                     (FrontendKind::ClusterIp, _) => internal.clone(),
-                    (FrontendKind::Balancer, Some(exposure)) => {
-                        Target { sources: sources(exposure, family), ..external.clone() }
+                    (FrontendKind::Balancer, Some(ranges)) => {
+                        Target { sources: ranges[family as usize].clone(), ..external.clone() }
                     }
                     _ => external.clone(),
                 };
                 plan.offer(kind, frontend, target, catalog);
             }
         }
-        plan
-    }
-
-    /// The frontends that the Service has now, leading where they did before.
-    pub fn inherited(
-        name: &Name,
-        service: &Service,
-        catalog: &Catalog,
-        left: impl Fn(&Frontend) -> Option<Target>,
-    ) -> Self {
-        let mut plan = Self::default();
-        for (address, port) in cluster_ports(service) {
-            let (family, mut backends) = (Family::of(address), 0);
-            for (kind, frontend) in frontends(service, address, port) {
-                let Some(mut target) = left(&frontend)
-                    .map(Target::unejected)
-                    .filter(|it| it.service_port == service_port(name, family, port))
-                else {
-                    continue;
-                };
-                backends = target.runs().iter().map(|run| run.len()).fold(backends, usize::max);
-                // Source ranges are always the new ones, or a client that was removed would keep its access.
-                if let (FrontendKind::Balancer, Some(exposure)) = (kind, &service.exposure) {
-                    target.sources = sources(exposure, family);
-                }
-                plan.offer(kind, frontend, target, catalog);
-            }
-            plan.size.backends += backends;
-        }
-        plan.size.frontends = plan.targets.len();
         plan
     }
 
@@ -188,20 +159,4 @@ fn sources(exposure: &Exposure, family: Family) -> Backends {
     } else {
         &ranges
     })
-}
-
-pub(super) fn candidates<'a>(
-    slices: &[&'a Slice],
-    address: IpAddr,
-    port: &Port,
-) -> Vec<Candidate<'a>> {
-    let mut candidates = Vec::new();
-    for (slice, number) in serving_slices(slices, address, port) {
-        candidates.extend(slice.endpoints.iter().map(|endpoint| Candidate {
-            backend: Backend::new(endpoint.address.into(), number),
-            endpoint,
-        }));
-    }
-    select::deduplicate(&mut candidates);
-    candidates
 }

@@ -1,25 +1,40 @@
 //! Where a frontend leads, as the agent holds it.
 
 use std::{
-    hash::{Hash, Hasher},
+    hash::{BuildHasher as _, Hash, Hasher, RandomState},
     ops::Deref,
-    sync::Arc,
+    sync::{Arc, LazyLock},
 };
 
 use ipnet::IpNet;
 use proxy_common::{Backend, Policy, Run, Set};
+use siphasher::sip128::SipHasher13;
 use zerocopy::IntoBytes as _;
 
-/// A set of backends, in the order that the programs search. Cheap to clone.
-#[derive(Clone, Debug, Default, Eq)]
-pub struct Backends(Arc<[Backend]>);
+static HASHER: LazyLock<SipHasher13> = LazyLock::new(|| {
+    let random = RandomState::new();
+    SipHasher13::new_with_keys(random.hash_one(0), random.hash_one(1))
+});
+
+/// A set of backends, in the order that the programs search. Any number of frontends may share
+/// one, so cloning, comparing and hashing it take the same time at any size.
+#[derive(Clone, Debug, Default)]
+pub struct Backends(Option<Arc<Digested>>);
+
+#[derive(Debug)]
+struct Digested {
+    /// With 128 bits and a secret key, no two lists will ever share one.
+    digest: u128,
+    backends: Box<[Backend]>,
+}
 
 impl PartialEq for Backends {
-    /// Most comparisons are of two clones, and `Arc` would still read both slices.
     fn eq(&self, other: &Self) -> bool {
-        Arc::ptr_eq(&self.0, &other.0) || self.0.as_bytes() == other.0.as_bytes()
+        self.digest() == other.digest()
     }
 }
+
+impl Eq for Backends {}
 
 impl Backends {
     /// Address ranges in the form of [`Set::sources`].
@@ -29,6 +44,10 @@ impl Backends {
             [Backend::new(range.network().into(), 0), Backend::new(range.broadcast().into(), 1)]
         };
         IpNet::aggregate(&ranges.to_vec()).into_iter().flat_map(bounds).collect()
+    }
+
+    fn digest(&self) -> Option<u128> {
+        self.0.as_ref().map(|list| list.digest)
     }
 
     /// `other` if it is equal, so that one copy is kept.
@@ -42,7 +61,8 @@ impl FromIterator<Backend> for Backends {
         let mut backends = Vec::from_iter(backends);
         backends.sort_unstable();
         backends.dedup();
-        Self(backends.into())
+        let digest = HASHER.hash(backends.as_bytes()).as_u128();
+        Self((!backends.is_empty()).then(|| Digested { digest, backends: backends.into() }.into()))
     }
 }
 
@@ -50,13 +70,13 @@ impl Deref for Backends {
     type Target = [Backend];
 
     fn deref(&self) -> &[Backend] {
-        &self.0
+        self.0.as_ref().map_or(&[], |list| &list.backends)
     }
 }
 
 impl Hash for Backends {
     fn hash<H: Hasher>(&self, state: &mut H) {
-        state.write(self.0.as_bytes());
+        self.digest().hash(state);
     }
 }
 
@@ -74,11 +94,6 @@ pub struct Target {
 }
 
 impl Target {
-    /// As it is once its ejections have lapsed.
-    pub fn unejected(self) -> Self {
-        self.fallback.as_deref().cloned().unwrap_or(self)
-    }
-
     /// In the order of [`Set::runs`].
     pub fn runs(&self) -> [&Backends; 4] {
         [&self.sources, &self.eligible, &self.outside, &self.serving]
@@ -95,7 +110,7 @@ impl Target {
         }
     }
 
-    pub fn read(set: &Set, backends: impl Fn(Run) -> Option<Backends>) -> Option<Self> {
+    pub fn read(set: &Set, backends: impl FnMut(Run) -> Option<Backends>) -> Option<Self> {
         let [sources, eligible, outside, serving] = set.runs().map(backends);
         Some(Self {
             sources: sources?,

@@ -46,7 +46,7 @@ fn a_change_touches_only_its_own_frontends() {
 }
 
 #[test]
-fn a_service_that_outgrows_the_limit_keeps_its_old_state_until_there_is_room() {
+fn a_service_that_outgrows_the_limit_is_served_in_part_until_there_is_room() {
     let mut plan = listed(room_for(10));
     scale(&mut plan, 1, 4);
     scale(&mut plan, 2, 4);
@@ -55,7 +55,7 @@ fn a_service_that_outgrows_the_limit_keeps_its_old_state_until_there_is_room() {
     scale(&mut plan, 1, 9);
     scale(&mut plan, 2, 5);
     let problems = plan.settle().new_problems;
-    assert_eq!((backends(&plan, 1), backends(&plan, 2)), (Some(4), Some(5)));
+    assert_eq!((backends(&plan, 1), backends(&plan, 2)), (Some(5), Some(5)));
     assert!(
         matches!(&problems[..], [it] if it.trouble == Trouble::TooLarge && it.name == name("service-1"))
     );
@@ -70,11 +70,14 @@ fn a_service_that_outgrows_the_limit_keeps_its_old_state_until_there_is_room() {
 
 #[test]
 fn one_huge_service_does_not_crowd_out_small_ones() {
-    let mut plan = listed(room_for(10));
-    scale(&mut plan, 1, 10);
+    let mut plan = listed(room_for(20));
+    scale(&mut plan, 1, 100);
     (2..=4).for_each(|host| scale(&mut plan, host, 3));
     plan.settle();
-    assert_eq!([1, 2, 3, 4].map(|host| backends(&plan, host)), [None, Some(3), Some(3), Some(3)]);
+    assert_eq!(
+        [1, 2, 3, 4].map(|host| backends(&plan, host)),
+        [Some(11), Some(3), Some(3), Some(3)]
+    );
 }
 
 #[test]
@@ -105,7 +108,18 @@ fn a_service_that_does_not_fit_still_gives_up_its_old_address() {
     scale(&mut plan, 1, 11);
     plan.apply(Change::Services(Update::One(name("service-1"), Some(service(2)).into())));
     plan.settle();
-    assert_eq!((backends(&plan, 1), backends(&plan, 2)), (None, None));
+    assert_eq!((backends(&plan, 1), backends(&plan, 2)), (None, Some(10)));
+}
+
+#[test]
+fn a_service_whose_frontends_do_not_fit_keeps_those_it_had_and_follows_its_endpoints() {
+    let mut plan = listed(Size { frontends: 1, ..Size::LIMIT });
+    scale(&mut plan, 1, 4);
+    plan.settle();
+    scale(&mut plan, 1, 2);
+    let external = expose(&mut plan, 1, [192, 0, 2, 1], 0);
+    assert_eq!(plan.settle().new_problems[0].trouble, Trouble::TooLarge);
+    assert_eq!((backends(&plan, 1), plan.target(&external)), (Some(2), None));
 }
 
 fn expose(plan: &mut Plan, host: u8, address: [u8; 4], created: u64) -> Frontend {
@@ -156,8 +170,8 @@ fn an_external_address_gives_way_to_a_later_cluster_ip_and_to_the_api_server() {
 
 #[test]
 fn a_service_that_never_fitted_tells_its_load_balancer_that_it_has_no_backend() {
-    for (room, expected) in [(1, 0), (2, 2)] {
-        let mut plan = listed(room_for(room));
+    for (room, expected) in [(0, 0), (2, 2)] {
+        let mut plan = listed(Size { frontends: room, ..Size::LIMIT });
         let exposure = Exposure {
             policy: TrafficPolicy::Local,
             health_port: Some(30_000),

@@ -144,14 +144,20 @@ impl<'a> Rebinder<'a> {
         if let Some(addresses) = node_port_addresses {
             self.node_port_addresses = addresses;
         }
+        let mut compared = HashSet::new();
         for (frontend, target) in changes {
             let old = self.frontends.remove(&frontend);
             let new =
                 target.map(|it| Served { takes_new: !it.eligible.is_empty(), serving: it.serving });
-            let still_serves = |backend| {
-                new.as_ref().is_some_and(|new| new.serving.binary_search(backend).is_ok())
-            };
-            self.lost |= old.as_ref().is_some_and(|old| !old.serving.iter().all(still_serves));
+            let (before, after) = (
+                old.as_ref().map(|it| it.serving.clone()),
+                new.as_ref().map(|it| it.serving.clone()),
+            );
+            let (before, after) = (before.unwrap_or_default(), after.unwrap_or_default());
+            // Any number of frontends may share the two lists.
+            if !self.lost && compared.insert((before.clone(), after.clone())) {
+                self.lost = before.iter().any(|backend| after.binary_search(backend).is_err());
+            }
             self.gained |= new.as_ref().is_some_and(|new| new.takes_new)
                 && !old.is_some_and(|old| old.takes_new);
             self.frontends.extend(new.map(|new| (frontend, new)));

@@ -107,3 +107,79 @@ fn a_folder_is_served_and_followed_and_a_broken_edit_keeps_the_last_good_state()
         leads_to(A2)
     })
 }
+
+#[test]
+fn services_exits_5_and_says_why_when_something_is_not_served() -> Result<()> {
+    in_lab(|lab| {
+        let (path, whole) = (lab.sandbox.directory.join("mine.yaml"), manifest(B1));
+        for (text, code, part) in [
+            (whole.clone(), 0, "10.244.2.11:8080"),
+            (
+                format!("{whole}    novelty: 1\n"),
+                0,
+                "mine.yaml:19: EndpointSlice mine: \"novelty\"",
+            ),
+            (whole.replace("11]", "11, 10.0.0.2]"), 5, "mine.yaml:18: EndpointSlice mine: only"),
+            (whole.replace("- port: 8080", "- {name: web, port: 8080}"), 5, "matches no port"),
+            (
+                format!("{whole}    conditions: {{ready: false}}\n"),
+                5,
+                "none of its endpoints is ready",
+            ),
+            (
+                format!("{whole}    ready: false\n"),
+                1,
+                "mine.yaml:19: EndpointSlice mine: \"ready\"",
+            ),
+        ] {
+            fs::write(&path, text)?;
+            has(&socklb(lab, &format!("services --from-file {}", path.display()), code)?, part)?;
+        }
+        Ok(())
+    })
+}
+
+/// With a cap on its memory and its time, so that what is not linear is killed.
+#[test]
+fn the_largest_files_are_read_in_linear_time_and_memory() -> Result<()> {
+    in_lab(|lab| {
+        let path = lab.sandbox.directory.join("large.json");
+        let fill = |item: &str| item.repeat((30 << 20) / item.len());
+        let unknown = String::from_iter((0..25_000).map(|n| format!("field{n}: 1\n")));
+        let config = "kind: KubeProxyConfiguration\napiVersion: kubeproxy.config.k8s.io/v1alpha1\nmode: none";
+        let (list, service) =
+            (r#"{"kind": "List", "items": ["#, r#"{"kind": "Service", "spec": ["#);
+        for (text, command, code, part) in [
+            (
+                format!(r#"{{"kind": "Pod", "spec": [{}0]}}"#, fill(r#"{"a":0},"#)),
+                "services --from-file",
+                0,
+                "SERVICE",
+            ),
+            (
+                format!(r#"{list}{}{{}}]}}"#, fill(r#"{"kind":"Pod","spec":{"a":0}},"#)),
+                "services --from-file",
+                0,
+                "SERVICE",
+            ),
+            (
+                format!("{service}{}0]}}", fill(r#"{"a":0},"#)),
+                "services --from-file",
+                1,
+                "more than 500000 values",
+            ),
+            (format!("{unknown}{config}"), "run --config", 1, "large.json:25003: mode"),
+        ] {
+            fs::write(&path, text)?;
+            let binary = lab::built(lab::SOCKLB_VARIABLE)?;
+            let mut capped = lab[NodeA].command("prlimit");
+            capped
+                .args(["--data=200000000", "--cpu=20"])
+                .arg(binary)
+                .args(command.split(' '))
+                .arg(&path);
+            has(&finish(capped, code)?, part)?;
+        }
+        Ok(())
+    })
+}

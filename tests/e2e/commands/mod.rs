@@ -13,7 +13,8 @@ use lab::{Lab, Place::NodeA};
 use regex_lite::Regex;
 
 /// What differs from run to run, and what stands for it in a snapshot.
-const VARYING: [(&str, &str); 11] = [
+const VARYING: [(&str, &str); 12] = [
+    (r#"(digest"?:? )\d+"#, "${1}0"),
     (r"process \d+", "process PID"),
     (r"commit \w+", "commit COMMIT"),
     (r"(\d+[ms] )+ago", "TIME ago"),

@@ -356,3 +356,43 @@ fn another_sock_ops_program_keeps_its_callbacks_and_cannot_blind_ours() -> Resul
     }
     Ok(())
 }
+
+#[test]
+fn a_client_with_affinity_leaves_a_dead_backend_for_one_that_serves_others() -> Result<()> {
+    in_lab(|lab| {
+        let _agent = start(lab, &[])?;
+        let web = lab.api.service("web", json!({"sessionAffinity": "ClientIP"}), &[B2])?;
+        let to = web.frontend(V4);
+        await_serving(&lab[A2], to, &[B2])?;
+        web.set_backends(&[B1, B2])?;
+        patiently("the set", || Ok(ensure!(in_kernel(lab, to, "TCP")? == [B1, B2])))?;
+        let bound_to_b1 = (50..70).find_map(|host| {
+            let pod = lab.pod(&format!("client-{host}"), host, json!({})).ok()?;
+            traffic::expect_backends(&pod, to, &[B1]).ok().map(|()| pod)
+        });
+        let client = bound_to_b1.context("no client got b1")?;
+        dialling(&lab[A2], to, |_| {
+            black_hole(&lab[B1])?;
+            dialling(&client, to, |_| await_ejected(lab, "web", &[B1]))
+        })?;
+        traffic::expect_backends(&client, to, &[B2])
+    })
+}
+
+#[test]
+fn a_handshake_that_is_only_slow_is_moved_once() -> Result<()> {
+    in_lab(|lab| {
+        let _agent = start(lab, &[])?;
+        let web = lab.api.service("web", json!({"type": "NodePort"}), &[B1, B2])?;
+        let to = web.node_port(NodeA, V4);
+        await_serving(&lab[Outside], to, &[B1, B2])?;
+        [B1, B2]
+            .into_iter()
+            .try_for_each(|pod| afflict(&lab[pod], "tcp flags syn counter drop"))?;
+        ensure!(traffic::connect_tcp(&lab[Outside], to, Duration::from_millis(7500)).is_err());
+        let syns = [B1, B2].map(|pod| lab[pod].sh("nft list table inet fault").unwrap_or_default());
+        let has_one = |listing: &&String| listing.contains("packets 1 ");
+        ensure!(syns.iter().filter(has_one).count() == 1, "{syns:?}");
+        Ok(())
+    })
+}

@@ -88,3 +88,21 @@ fn outside_clients_lose_no_connection_and_pods_only_their_first() -> Result<()> 
         Ok(())
     })
 }
+
+#[test]
+fn a_backend_that_went_with_its_node_returns_while_the_witnesses_stay_dead() -> Result<()> {
+    in_lab(|lab| {
+        let _agent = start(lab, &[])?;
+        let (web, other) =
+            (service(lab, "web", &[A2, B1, B2])?, service(lab, "other", &[A2, NodeB])?);
+        await_backends(lab, &web, &[A2, B1, B2])?;
+        await_serving(&lab[A1], other.frontend(V4), &[NodeB, A2])?;
+        dialling(&lab[A1], web.frontend(V4), |_| {
+            [NodeB, B1, B2].into_iter().try_for_each(|it| black_hole(&lab[it]))?;
+            await_ejected(lab, "other", &[NodeB])?;
+            heal(&lab[NodeB])?;
+            await_ejected(lab, "other", &[])
+        })
+        .map(drop)
+    })
+}

@@ -74,7 +74,6 @@ fn a_node_that_cannot_forward_names_the_cause_and_recovers_with_no_client() -> R
         );
         api.set_slices("main", lab::objects::tcp_and_udp(OTHER_PORT), &[A2, B1])?;
         let frontends = [web.balancer(V4), api.node_port(NodeA, V4)];
-        let reject = "nft 'table inet wall { chain through { type filter hook forward priority 0; ct state established accept; reject; }; }'";
         let unroute = "ip route add unreachable 10.244.1.12 metric 0 table 9; ip route add unreachable 10.244.2.0/24 table 9; ip rule add lookup 9";
         for fault in [
             (
@@ -83,7 +82,6 @@ fn a_node_that_cannot_forward_names_the_cause_and_recovers_with_no_client() -> R
                 "ForwardingOff",
                 "net.ipv4.ip_forward is 0",
             ),
-            (reject, "nft delete table inet wall", "BlockedByFirewall", "rule 2 of "),
             (unroute, "ip rule del lookup 9", "NoRouteToBackends", "no route"),
         ] {
             suffer(lab, &agent, &lab[Outside], &frontends, fault)?;
@@ -113,15 +111,27 @@ fn a_dead_pod_network_trips_it_and_a_dead_service_node_or_tenant_does_not() -> R
             "probes get no answer either",
         );
         suffer(lab, &agent, &lab[A1], &[web.frontend(V4), theirs], fault)?;
+        let wall = |rule: &str| {
+            format!(
+                "nft 'table inet wall {{ chain through {{ type filter hook forward priority 0; ct state established accept; {rule}; }}; }}'"
+            )
+        };
+        let fault =
+            (&*wall("reject"), "nft delete table inet wall", "BlockedByFirewall", "rule 2 of ");
+        suffer(lab, &agent, &lab[A1], &[web.frontend(V4), theirs], fault)?;
 
         // One tenant's Services on both nodes, with no other traffic to show that the node works.
         await_serving(&lab[A1], web.frontend(V4), &[A2, B1])?;
-        [A2, B1].into_iter().try_for_each(|pod| black_hole(&lab[pod]))?;
+        lab[NodeA].sh(&wall(&format!(
+            "ip daddr {{ {}, {} }} drop",
+            A2.address(V4),
+            B1.address(V4)
+        )))?;
         dialling_all(&lab[A1], &[web.frontend(V4), twin.frontend(V4)], || {
             await_state(lab, "twin", "failing", &[A2, B1])?;
             stays_green(&agent)
         })?;
-        [A2, B1].into_iter().try_for_each(|pod| heal(&lab[pod]))?;
+        lab[NodeA].sh("nft delete table inet wall")?;
         await_state(lab, "twin", "failing", &[])?;
 
         // One Service.
@@ -139,7 +149,7 @@ fn a_dead_pod_network_trips_it_and_a_dead_service_node_or_tenant_does_not() -> R
             await_state(lab, "far", "failing", &[B2])?;
             stays_green(&agent)
         })?;
-        ensure!(agent.log().matches("health: reach").count() == 1);
+        ensure!(agent.log().matches("health: reach").count() == 2);
         Ok(())
     })
 }

@@ -247,3 +247,28 @@ fn a_service_or_the_node_can_opt_out() -> Result<()> {
         .map(drop)
     })
 }
+
+#[test]
+fn a_new_pod_is_not_charged_for_one_that_left_before_it_was_judged() -> Result<()> {
+    in_lab(|lab| {
+        let _agent = start(lab, &[])?;
+        let web = service(lab, "web", &[A2, B1])?;
+        let to = web.frontend(V4);
+        await_backends(lab, &web, &[A2, B1])?;
+        black_hole(&lab[B1])?;
+        thread::scope(|scope| {
+            for _ in 0..16 {
+                scope.spawn(|| traffic::ask_tcp(&lab[A1], to, seconds(3) / 2));
+            }
+            thread::sleep(seconds(1) / 10);
+            web.set_backends(&[A2])
+        })?;
+        traffic::ask_tcp(&lab[A1], to, PATIENCE)?;
+        heal(&lab[B1])?;
+        // Its policy keeps other nodes out, so no probe can clear it.
+        afflict(&lab[B1], &format!("ip saddr {} drop", NodeA.address(V4)))?;
+        let new = Endpoint(B1, json!({"targetRef": {"kind": "Pod", "name": "new", "uid": "new"}}));
+        web.set_backends(&[A2.into(), new])?;
+        throughout("a clean slate", seconds(2), || Ok(ensure!(outliers(lab, "web")?.is_empty())))
+    })
+}

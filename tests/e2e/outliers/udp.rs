@@ -128,3 +128,60 @@ fn one_way_udp_is_never_ejected_for_silence() -> Result<()> {
         Ok(())
     })
 }
+
+#[test]
+fn a_dead_dns_pod_is_avoided_for_the_node_and_for_outside_clients() -> Result<()> {
+    in_lab(|lab| {
+        let _agent = start(lab, &[])?;
+        let _servers = (lab.start_coredns(B1)?, lab.start_coredns(B2)?);
+        let service = lab.dns_service(&[B1, B2])?;
+        let inside = service.port(V4, dns::PORT);
+        patiently("the set", || Ok(ensure!(in_kernel(lab, inside, "UDP")? == [B1, B2])))?;
+        for (from, to) in [(Outside, service.node_port(NodeA, V4)), (NodeA, inside)] {
+            let look_up = || dns::look_up(&lab[from], to);
+            (0..20).try_for_each(|_| look_up())?;
+            black_hole(&lab[B1])?;
+            steadily(interval(), look_up, |_| await_ejected(lab, "dns", &[B1]))?;
+            heal(&lab[B1])?;
+            await_ejected(lab, "dns", &[])?;
+        }
+        Ok(())
+    })
+}
+
+#[test]
+fn datagrams_that_a_server_ignores_cost_it_neither_its_sessions_nor_its_load_balancer() -> Result<()>
+{
+    in_lab(|lab| {
+        let _agent = start(lab, &[])?;
+        let game =
+            lab.api.balanced("game", 1, json!({"externalTrafficPolicy": "Local"}), &[A2, B1])?;
+        let to = game.frontend(V4);
+        await_serving(&lab[A1], to, &[A2, B1])?;
+        let session = |place| {
+            patiently("a session", || {
+                let socket = traffic::connect_udp(&lab[A1], to, PATIENCE)?;
+                ensure!(traffic::ask_connected(&socket, to)?.place == place);
+                Ok(socket)
+            })
+        };
+        let (quiet, busy) = (session(A2)?, session(B1)?);
+        steadily(
+            interval(),
+            || traffic::ask_connected(&quiet, to),
+            |_| Ok(thread::sleep(seconds(1))),
+        )?;
+        afflict(&lab[A2], "udp length 108 drop")?;
+        let chatter = || {
+            traffic::udp_socket(&lab[A1], to, PATIENCE)?.send_to(&[0; 100], to)?;
+            traffic::ask_connected(&busy, to)
+        };
+        steadily(interval(), chatter, |_| await_ejected(lab, "game", &[A2]))?;
+        thread::sleep(seconds(1));
+        let port = game.created["spec"]["healthCheckNodePort"].as_u64().unwrap_or(0) as u16;
+        let health = lab::Reply::fetch(&lab[Outside], (NodeA.address(V4), port).into(), "/")?;
+        assert_eq!(health.json()?["localEndpoints"], 1);
+        assert_eq!(traffic::ask_connected(&quiet, to)?.place, A2);
+        Ok(())
+    })
+}

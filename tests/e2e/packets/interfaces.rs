@@ -311,3 +311,61 @@ fn without_tcx_what_is_in_the_way_fails_an_uplink_and_only_warns_for_a_pod() -> 
         is_exposed(lab, &web, &[A2])
     })
 }
+
+#[test]
+fn a_program_that_keeps_going_first_on_a_pods_interface_costs_no_rebuild() -> Result<()> {
+    in_lab(|lab| {
+        let web = service(lab, "web", &[B1])?;
+        let agent = lab.start_agent(NodeA, &[])?;
+        ensure!(uses_tcx(lab), "this kernel has no tcx");
+        let installs = || agent.metric("socklb_installs_total{result=\"ok\"}");
+        let (before, began) = (installs()?, std::time::Instant::now());
+        while began.elapsed() < seconds(8) {
+            shadow(lab, "a2")?;
+            std::thread::sleep(seconds(1) / 3);
+            agent.expect_health(GREEN)?;
+        }
+        let mended = repairs(&agent, "hooks")?;
+        ensure!((1.0..=5.0).contains(&mended), "it was mended {mended} times");
+        assert_eq!(installs()?, before);
+        has(&agent.probe("/healthz")?.body, "mended less and less often")?;
+        patiently("the last repair", || {
+            Ok(ensure!(!agent.probe("/healthz")?.body.contains("less often")))
+        })?;
+        reaches(lab, &web, &[B1])
+    })
+}
+
+#[test]
+fn changes_apply_while_hundreds_of_interfaces_are_deleted() -> Result<()> {
+    in_own_lab(|lab| {
+        let web = service(lab, "web", &[B1])?;
+        let agent = lab.start_agent(NodeA, &["--health-timeout=2s"])?;
+        let pods = Vec::from_iter((0..300).map(|n| {
+            format!(
+                "link add veth{n} group 7 up type veth peer name peer{n} netns {}",
+                lab[A2].pid()
+            )
+        }));
+        lab[NodeA].ip(&pods.join("\n"))?;
+        await_pods(&agent, 302)?;
+        std::thread::scope(|scope| {
+            let deletion = scope.spawn(|| lab[NodeA].ip("link delete group 7"));
+            let mut longest = seconds(0);
+            for backend in [B2, B1].into_iter().cycle().take_while(|_| !deletion.is_finished()) {
+                web.set_backends(&[backend])?;
+                let began = std::time::Instant::now();
+                await_backends(lab, &web, &[backend])?;
+                longest = longest.max(began.elapsed());
+                agent.expect_health(GREEN)?;
+            }
+            println!("  a change waited up to {longest:.2?}");
+            deletion.join().unwrap()
+        })?;
+        await_pods(&agent, 2)?;
+        ensure!(
+            !agent.log().contains("health: tasks") && !agent.log().contains("health: generation")
+        );
+        Ok(())
+    })
+}

@@ -1,12 +1,18 @@
 //! A KubeProxyConfiguration, as its settings.
 
-use std::{fs::File, io::Read as _, path::Path};
+use std::{collections::HashMap, fs::File, io::Read as _, path::Path};
 
 use anyhow::{Context as _, Result, anyhow, bail, ensure};
 use serde_json::Value;
 
-use super::{setting::Given, table::SETTINGS};
-use crate::cluster::files::syntax::{self, Flaw};
+use super::{
+    setting::Given,
+    table::{FEATURE_GATES, SETTINGS},
+};
+use crate::cluster::files::{
+    lines,
+    syntax::{self, Flaw},
+};
 
 const KIND: &str = "KubeProxyConfiguration";
 const VERSION: &str = "kubeproxy.config.k8s.io/v1alpha1";
@@ -23,24 +29,31 @@ pub fn read(path: &Path, warnings: &mut Vec<String>) -> Result<Vec<Given>> {
     let text = syntax::text(&bytes).map_err(flawed)?;
     // kubeadm's own file has it among others.
     let documents = syntax::documents(&text).map_err(flawed)?;
-    let document = documents.iter().find(|it| it.value["kind"] == KIND).with_context(|| {
+    let parsed = documents.iter().filter_map(|it| Some((it, it.value().ok()?)));
+    let (document, value) = { parsed }.find(|(_, value)| value["kind"] == KIND).with_context(|| {
         format!("{name} has no `kind: {KIND}`; give kube-proxy's own file, which is the `config.conf` or `config` key of its ConfigMap")
     })?;
-    let mut reader =
-        Reader { name, text: &text, start: document.line, given: Vec::new(), warnings };
+    let mut lines = HashMap::new();
+    lines::of_nodes(&text, &documents, |start, path, line| {
+        if start == document.line {
+            lines.entry(path.to_owned()).or_insert(line);
+        }
+    });
+    let mut reader = Reader { name, lines, start: document.line, given: Vec::new(), warnings };
     ensure!(
-        document.value["apiVersion"] == VERSION,
+        value["apiVersion"] == VERSION,
         "{} is {}; socklb reads {VERSION}",
         reader.place("apiVersion"),
-        document.value["apiVersion"]
+        value["apiVersion"]
     );
-    reader.section("", &document.value)?;
+    reader.section("", &value)?;
     Ok(reader.given)
 }
 
 struct Reader<'a> {
     name: String,
-    text: &'a str,
+    /// By each field's path.
+    lines: HashMap<String, u64>,
     /// The document's first line.
     start: u64,
     given: Vec<Given>,
@@ -53,7 +66,8 @@ impl Reader<'_> {
             let field = format!("{prefix}{key}");
             let (inside, place) = (format!("{field}."), self.place(&field));
             if let Some(setting) = SETTINGS.iter().find(|it| it.field == field && !key.is_empty()) {
-                self.given.push(Given { setting, text: as_flag(value), place });
+                let text = as_flag(value, field == FEATURE_GATES);
+                self.given.push(Given { setting, text, place });
             } else if SETTINGS.iter().any(|it| it.field.starts_with(&inside)) {
                 match value {
                     Value::Object(_) | Value::Null => self.section(&inside, value)?,
@@ -68,33 +82,25 @@ impl Reader<'_> {
         Ok(())
     }
 
-    /// `FILE:LINE: FIELD`. Each part of the field's name is looked for from the one before it.
+    /// `FILE:LINE: FIELD`.
     fn place(&self, field: &str) -> String {
-        let line = field.split('.').fold(self.start, |from, key| {
-            let has_key = |line: &str| {
-                let code = line.split('#').next().unwrap_or_default();
-                code.split([',', '{']).any(|part| {
-                    part.split_once(':')
-                        .is_some_and(|(part, _)| part.trim().trim_matches('"') == key)
-                })
-            };
-            let mut lines = (1..).zip(self.text.lines()).skip_while(|(number, _)| *number < from);
-            lines.find(|(_, line)| has_key(line)).map_or(from, |(number, _)| number)
-        });
+        let line = self.lines.get(&format!(".{field}")).unwrap_or(&self.start);
         format!("{}:{line}: {field}", self.name)
     }
 }
 
-/// The value as its flag would have it. What is empty or zero in a list or map is left out.
-fn as_flag(value: &Value) -> String {
+/// The value as its flag would have it. What is empty or zero in a map is left out, unless it `keeps_false`.
+fn as_flag(value: &Value, keeps_false: bool) -> String {
     let join = |parts: Vec<String>| parts.join(",");
     match value {
         Value::Null => String::new(),
         Value::String(text) => text.clone(),
-        Value::Array(items) => join(items.iter().map(as_flag).collect()),
+        Value::Array(items) => join(items.iter().map(|it| as_flag(it, false)).collect()),
         Value::Object(fields) => {
-            let pairs = fields.iter().map(|(key, value)| (key, as_flag(value)));
-            let set = pairs.filter(|(_, value)| !["", "0", "false"].contains(&&**value));
+            let pairs = fields.iter().map(|(key, value)| (key, as_flag(value, false)));
+            let set = pairs.filter(|(_, value)| {
+                !value.is_empty() && (keeps_false || !["0", "false"].contains(&&**value))
+            });
             join(set.map(|(key, value)| format!("{key}={value}")).collect())
         }
         other => other.to_string(),

@@ -29,6 +29,7 @@ pub struct Honoured {
     pub(super) node_ports: Vec<AddressRule>,
     pub(super) no_localhost: bool,
     pub(super) bind_address: Option<IpAddr>,
+    pub no_external_ips: bool,
     pub nat: NatRules,
     pub json_logs: bool,
     pub debug_logs: bool,

@@ -15,7 +15,7 @@ use clap::{Arg, ArgAction, ArgMatches, Args, Command, FromArgMatches, value_pars
 pub use self::honoured::Honoured;
 use self::{
     setting::{Given, Kind, Setting},
-    table::SETTINGS,
+    table::{FEATURE_GATES, SETTINGS},
 };
 
 const CONFIG: &str = "config";
@@ -27,15 +27,17 @@ pub struct KubeProxy {
 }
 
 impl KubeProxy {
-    /// Flags beat the file.
+    /// Flags beat the file, and for feature gates one by one.
     pub fn read(&self) -> Result<Honoured> {
         let mut honoured = Honoured::default();
         let in_file = match &self.config {
             Some(path) => file::read(path, &mut honoured.warnings)?,
             None => Vec::new(),
         };
-        let is_beaten =
-            |it: &&Given| self.flags.iter().any(|flag| flag.setting.flag == it.setting.flag);
+        let is_beaten = |it: &&Given| {
+            it.setting.field != FEATURE_GATES
+                && self.flags.iter().any(|flag| flag.setting.flag == it.setting.flag)
+        };
         let mut all = Vec::from_iter(in_file.iter().filter(|it| !is_beaten(it)).chain(&self.flags));
         all.sort_by_key(|it| it.setting.field != "mode");
         for Given { setting, text, place } in all {

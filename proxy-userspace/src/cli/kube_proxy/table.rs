@@ -50,6 +50,21 @@ fn seconds(milliseconds: &str) -> Result<u32, String> {
     count(milliseconds).map(|it| it / 1000).map_err(|_| "give a time of at most 49 days".into())
 }
 
+pub const FEATURE_GATES: &str = "featureGates";
+
+fn feature_gates(it: &mut Honoured, text: &str) -> Kept {
+    let mut warning = None;
+    for gate in text.split(',').filter(|gate| !gate.is_empty()) {
+        let (name, value) = gate.split_once('=').ok_or("give NAME=true or NAME=false for each")?;
+        let is_on = Bool.normal(value.trim())? == "true";
+        match name.trim() {
+            "AllowServiceExternalIPs" => it.no_external_ips = !is_on,
+            _ => warning = Some("only AllowServiceExternalIPs has an effect on socklb"),
+        }
+    }
+    Ok(warning)
+}
+
 fn mode(it: &mut Honoured, text: &str) -> Kept {
     match text {
         "iptables" => keep(&mut it.mode, Mode::Iptables),
@@ -163,7 +178,7 @@ pub static SETTINGS: &[Setting] = &[
     setting("logging.options.json.splitStream", "log-json-split-stream", Bool, warned(&[], NO_KLOG)),
     setting("logging.options.text.infoBufferSize", "log-text-info-buffer-size", Text, warned(&[], NO_KLOG)),
     setting("logging.options.text.splitStream", "log-text-split-stream", Bool, warned(&[], NO_KLOG)),
-    setting("featureGates", "feature-gates", Text, warned(&[], NOT_HERE)),
+    setting(FEATURE_GATES, "feature-gates", Text, Rule::Honoured(feature_gates)),
     setting("enableProfiling", "profiling", Bool, warned(&[], NOT_HERE)),
     setting("showHiddenMetricsForVersion", "show-hidden-metrics-for-version", Text, warned(&[], NOT_HERE)),
     setting("portRange", "proxy-port-range", Text, warned(&[], NOT_HERE)),

@@ -122,7 +122,6 @@ fn service(raw: &RawService<'_>) -> Result<Service, String> {
     let annotations = metadata.annotations.as_ref();
     Ok(Service {
         uid: metadata.uid.0.as_ref().into(),
-        cluster_ips: cluster_ips.into(),
         ports: ports.iter().filter_map(RawPort::usable).collect(),
         unserved_ports: ports
             .iter()
@@ -133,11 +132,12 @@ fn service(raw: &RawService<'_>) -> Result<Service, String> {
         outlier_detection: Annotation::parse(
             annotations.and_then(|all| text(&all.outlier_detection)),
         ),
-        exposure: exposure(raw).map(Box::new),
+        exposure: exposure(raw, &cluster_ips).map(Box::new),
         affinity_seconds: match text(&spec.session_affinity) {
             Some("ClientIP") => timeout().unwrap_or(DEFAULT_AFFINITY_SECONDS),
             _ => 0,
         },
+        cluster_ips: cluster_ips.into(),
     })
 }
 
@@ -145,11 +145,18 @@ fn policy(written: &Option<Text<'_>>) -> TrafficPolicy {
     if text(written) == Some("Local") { TrafficPolicy::Local } else { TrafficPolicy::Cluster }
 }
 
-/// Addresses and ranges that cannot be parsed are skipped, as in kube-proxy.
-fn exposure(RawService { metadata, spec, status }: &RawService<'_>) -> Option<Exposure> {
+/// Addresses and ranges that cannot be parsed are skipped, as in kube-proxy, and so are addresses of a
+/// family that the Service lacks.
+fn exposure(
+    RawService { metadata, spec, status }: &RawService<'_>,
+    cluster_ips: &[IpAddr],
+) -> Option<Exposure> {
+    let usable = |written: &str| {
+        lenient_ip(written).filter(|it| cluster_ips.iter().any(|own| own.is_ipv4() == it.is_ipv4()))
+    };
     let is_balanced = text(&spec.r#type) == Some("LoadBalancer");
     let external_ips: Box<[_]> =
-        spec.external_ips.iter().flatten().filter_map(|it| lenient_ip(&it.0)).collect();
+        spec.external_ips.iter().flatten().filter_map(|it| usable(&it.0)).collect();
     if !is_balanced && text(&spec.r#type) != Some("NodePort") && external_ips.is_empty() {
         return None;
     }
@@ -162,7 +169,7 @@ fn exposure(RawService { metadata, spec, status }: &RawService<'_>) -> Option<Ex
         external_ips,
         balancer_ips: (ingress.into_iter().flatten())
             .filter(|it| is_balanced && matches!(text(&it.ip_mode), None | Some("VIP")))
-            .filter_map(|it| lenient_ip(text(&it.ip)?))
+            .filter_map(|it| usable(text(&it.ip)?))
             .collect(),
         source_ranges: (spec.load_balancer_source_ranges.iter().flatten())
             .filter_map(|it| lenient_range(&it.0))

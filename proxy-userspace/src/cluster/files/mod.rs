@@ -1,6 +1,10 @@
 //! Services and slices from a file or folder, in place of the API server.
 
+mod compact;
+mod fields;
+pub mod lines;
 mod manifest;
+mod objects;
 mod rules;
 pub mod syntax;
 #[cfg(test)]
@@ -113,6 +117,15 @@ impl Files {
 
     pub fn errors(&self) -> Vec<String> {
         self.error.iter().chain(self.tracked.values().flat_map(|it| &it.error)).cloned().collect()
+    }
+
+    /// What is ignored in the files, and whether something is not served for it.
+    pub fn remarks(&self) -> impl Iterator<Item = (String, bool)> {
+        self.tracked.iter().flat_map(|(path, tracked)| {
+            let remarks = tracked.good.remarks.iter();
+            remarks
+                .map(|it| (format!("{}:{}: {}", path.display(), it.line, it.message), it.is_loss))
+        })
     }
 
     pub fn node(&self) -> Option<&Node> {

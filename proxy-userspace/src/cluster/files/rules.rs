@@ -9,7 +9,10 @@ const POLICIES: &[&str] = &["Cluster", "Local"];
 
 pub fn other_kind(kind: &str) -> Result<(), String> {
     let letters = kind.trim_matches(|it: char| !it.is_ascii_alphabetic());
-    match ["Service", "EndpointSlice"].into_iter().find(|it| it.eq_ignore_ascii_case(letters)) {
+    match ["Service", "EndpointSlice", "List", "ServiceList", "EndpointSliceList"]
+        .into_iter()
+        .find(|it| it.eq_ignore_ascii_case(letters))
+    {
         Some(meant) if meant != kind => Err(format!("{kind:?} is no kind; write {meant}")),
         _ => Ok(()),
     }

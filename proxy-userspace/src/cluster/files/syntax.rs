@@ -2,11 +2,15 @@
 
 use std::borrow::Cow;
 
-use serde::{Deserialize, de::DeserializeOwned};
-use serde_json::Value;
+use serde_json::{Value, value::RawValue};
 use serde_saphyr::{NonFiniteFloatPolicy, Spanned, budget, options};
 
+use super::compact::Compact;
+
 const MAX_DEPTH: usize = 64;
+const MAX_DOCUMENTS: usize = 500_000;
+/// In one object, which is all that is ever held as a tree. A slice of 1,000 endpoints has some 20,000.
+const MAX_VALUES: usize = 500_000;
 const MARK: char = '\u{feff}';
 
 #[derive(Debug)]
@@ -15,9 +19,53 @@ pub struct Flaw {
     pub message: String,
 }
 
-pub struct Document {
+pub struct Document<'a> {
     pub line: u64,
-    pub value: Value,
+    pub json: Cow<'a, str>,
+}
+
+impl Document<'_> {
+    /// Whether the file has it as JSON.
+    pub fn is_verbatim(&self) -> bool {
+        matches!(self.json, Cow::Borrowed(_))
+    }
+
+    pub fn value(&self) -> Result<Value, String> {
+        tree(&self.json)
+    }
+}
+
+pub fn tree(json: &str) -> Result<Value, String> {
+    if Shape::of(json).values > MAX_VALUES {
+        return Err(format!("this object has more than {MAX_VALUES} values; split it"));
+    }
+    serde_json::from_str(json).map_err(|error| error.to_string())
+}
+
+#[derive(Default)]
+struct Shape {
+    values: usize,
+    depth: usize,
+}
+
+impl Shape {
+    fn of(json: &str) -> Self {
+        let (mut shape, mut depth, mut is_quoted) = (Self::default(), 0_usize, false);
+        let mut bytes = json.bytes();
+        while let Some(byte) = bytes.next() {
+            match byte {
+                b'\\' => _ = bytes.next(),
+                b'"' => is_quoted = !is_quoted,
+                _ if is_quoted => {}
+                b'[' | b'{' => (depth, shape.values) = (depth + 1, shape.values + 1),
+                b']' | b'}' => depth = depth.saturating_sub(1),
+                b',' => shape.values += 1,
+                _ => {}
+            }
+            shape.depth = shape.depth.max(depth);
+        }
+        shape
+    }
 }
 
 fn line_at(text: &[u8], offset: usize) -> u64 {
@@ -46,71 +94,44 @@ pub fn text(bytes: &[u8]) -> Result<Cow<'_, str>, Flaw> {
     }
 }
 
-pub fn documents(text: &str) -> Result<Vec<Document>, Flaw> {
-    let as_yaml = || {
-        yaml(text).map(|all| {
-            all.into_iter()
-                .map(|it: Spanned<Value>| Document { line: it.referenced.line(), value: it.value })
-                .collect()
-        })
-    };
+pub fn documents(text: &str) -> Result<Vec<Document<'_>>, Flaw> {
     if text.trim_start().starts_with(['{', '[']) {
-        json(text).or_else(|flaw| as_yaml().map_err(|_| flaw))
+        json(text).or_else(|flaw| yaml(text).map_err(|_| flaw))
     } else {
-        as_yaml()
+        yaml(text)
     }
 }
 
-/// The line of an item of a list. It reads the text again, which only an error is worth.
-pub fn item_line(text: &str, document: usize, item: usize) -> Option<u64> {
-    #[derive(Deserialize)]
-    struct List {
-        items: Option<Vec<Spanned<serde::de::IgnoredAny>>>,
-    }
-    let items = match yaml::<List>(text) {
-        Ok(lists) => lists.into_iter().nth(document)?.items?,
-        Err(_) => yaml(text).ok()?.into_iter().nth(document)?,
-    };
-    Some(items.get(item)?.referenced.line())
+fn too_deep() -> String {
+    format!("it nests more than {MAX_DEPTH} deep")
 }
 
-fn json(text: &str) -> Result<Vec<Document>, Flaw> {
-    fn is_within(value: &Value, depth: usize) -> bool {
-        let mut children = value
-            .as_array()
-            .into_iter()
-            .flatten()
-            .chain(value.as_object().into_iter().flat_map(|it| it.values()));
-        children.all(|child| depth > 0 && is_within(child, depth - 1))
-    }
-    let (mut stream, mut documents) =
-        (serde_json::Deserializer::from_str(text).into_iter(), Vec::new());
-    let (mut counted, mut line) = (0, 1);
+fn too_many() -> String {
+    format!("it has more than {MAX_DOCUMENTS} documents; split it")
+}
+
+fn json(text: &str) -> Result<Vec<Document<'_>>, Flaw> {
+    let mut stream = serde_json::Deserializer::from_str(text).into_iter::<&RawValue>();
+    let (mut documents, mut counted, mut line) = (Vec::new(), 0, 1);
     loop {
         let start = text.len() - text[stream.byte_offset()..].trim_start().len();
         (counted, line) = (start, line + line_at(&text.as_bytes()[counted..], start - counted) - 1);
-        let too_deep =
-            |line| Flaw { line, message: format!("it nests more than {MAX_DEPTH} deep") };
-        match stream.next() {
-            None => return Ok(documents),
-            Some(Ok(value)) if is_within(&value, MAX_DEPTH) => {
-                documents.push(Document { line, value })
-            }
-            Some(Ok(_)) => return Err(too_deep(line)),
-            Some(Err(error)) if error.to_string().starts_with("recursion limit") => {
-                return Err(too_deep(error.line() as u64));
-            }
-            Some(Err(error)) => {
-                return Err(Flaw {
-                    line: error.line() as u64,
-                    message: format!("it is not valid JSON: {error}"),
-                });
-            }
+        let Some(document) = stream.next() else { return Ok(documents) };
+        if Shape::of(document.as_ref().map_or(&text[start..], |it| it.get())).depth > MAX_DEPTH {
+            return Err(Flaw { line, message: too_deep() });
         }
+        if documents.len() == MAX_DOCUMENTS {
+            return Err(Flaw { line, message: too_many() });
+        }
+        let document = document.map_err(|error| Flaw {
+            line: error.line() as u64,
+            message: format!("it is not valid JSON: {error}"),
+        })?;
+        documents.push(Document { line, json: document.get().into() });
     }
 }
 
-fn yaml<T: DeserializeOwned>(text: &str) -> Result<Vec<T>, Flaw> {
+fn yaml(text: &str) -> Result<Vec<Document<'static>>, Flaw> {
     // The file's size bounds these, but for aliases, which can multiply it.
     let most = text.len() + 1_000_000;
     let options = options! {
@@ -119,13 +140,18 @@ fn yaml<T: DeserializeOwned>(text: &str) -> Result<Vec<T>, Flaw> {
         with_snippet: false,
         non_finite_float_policy: NonFiniteFloatPolicy::AsString,
 
-        budget: budget! { max_depth: MAX_DEPTH, max_documents: most, max_events: 2 * most, max_nodes: most, enforce_alias_anchor_ratio: false },
+        budget: budget! { max_depth: MAX_DEPTH, max_documents: MAX_DOCUMENTS, max_events: 2 * most, max_nodes: most, enforce_alias_anchor_ratio: false },
     };
-    serde_saphyr::from_str_multiple_with_options(text, options).map_err(|error| Flaw {
-        line: error.location().map_or(1, |at| at.line()),
-        message: match error.to_string() {
-            cause if cause.contains("Depth") => format!("it nests more than {MAX_DEPTH} deep"),
-            cause => format!("it is not valid YAML: {cause}"),
-        },
-    })
+    let documents: Vec<Spanned<Compact>> =
+        serde_saphyr::from_str_multiple_with_options(text, options).map_err(|error| Flaw {
+            line: error.location().map_or(1, |at| at.line()),
+            message: match error.to_string() {
+                cause if cause.contains("Depth") => too_deep(),
+                cause if cause.contains("Documents") => too_many(),
+                cause => format!("it is not valid YAML: {cause}"),
+            },
+        })?;
+    let document =
+        |it: Spanned<Compact>| Document { line: it.referenced.line(), json: it.value.0.into() };
+    Ok(documents.into_iter().map(document).collect())
 }

@@ -65,6 +65,30 @@ fn an_error_gives_its_line_and_cause() {
         (SERVICE.replace("web", "My/Web"), "1:", "lower-case"),
         (SERVICE.replace("Service", "service"), "1:", "write Service"),
         (SLICE.replace("port: 80", "port: 80, protocol: udp"), "1:", "one of TCP"),
+        (format!("{SERVICE}  externalIps: [192.0.2.1]\n"), "8:", "write externalIPs"),
+        (
+            format!("{SERVICE}---\n{SERVICE}  sessionAfinity: ClientIP\n"),
+            "16:",
+            "write sessionAffinity",
+        ),
+        (
+            format!("{SERVICE}  loadBalancerSourceRange: []\n"),
+            "8:",
+            "write loadBalancerSourceRanges",
+        ),
+        (format!("{SERVICE}externalIPs: []\n"), "8:", "belongs under spec"),
+        (
+            SLICE.replace("conditions: {ready: no}", "\n ready: false"),
+            "5:",
+            "under endpoints.conditions",
+        ),
+        (format!("{{}}\n{}", AS_JSON.replace("\"port\"", "\n\"Port\"")), "3:", "write port"),
+        (format!("kind: list\nitems:\n{}", as_item(SERVICE)), "1:", "write List"),
+        (
+            format!("{SERVICE}  selector: [{}]", "0,".repeat(500_000)),
+            "1:",
+            "more than 500000 values",
+        ),
         ("[".repeat(100_000), "1:", "nests more than 64"),
         (format!("a: {}{}", "[".repeat(70), "]".repeat(70)), "1:", "nests more than 64"),
         (laughs, "", "not valid YAML"),
@@ -118,4 +142,21 @@ fn a_file_that_is_open_empty_or_too_large_keeps_its_last_good_state() {
     fs::write(&path, "# none\n").unwrap();
     assert_eq!(settles(), (true, String::new()));
     fs::remove_file(&path).unwrap();
+}
+
+#[test]
+fn what_is_ignored_gets_a_remark_with_its_line() {
+    let slice = SLICE.replace("[10.0.0.1]", "[10.0.0.1, 10.0.0.2]");
+    let text = format!(
+        "{SERVICE}  futureField: {{8080: a, ~: b}}\n  type: NodePort\n---\nkind: List\nitems:\n{}- {{kind: Endpoints, metadata: {{name: old}}}}",
+        as_item(&slice)
+    );
+    let remarks = Manifest::parse(text.as_bytes(), "here").unwrap().remarks;
+    let expected =
+        [(7, "no nodePort"), (16, "first address"), (17, "Endpoints old"), (8, "futureField")];
+    assert_eq!(remarks.len(), expected.len(), "{remarks:?}");
+    for (remark, (line, part)) in remarks.iter().zip(expected) {
+        assert!(remark.line == line && remark.message.contains(part), "{remark:?}");
+        assert_eq!(remark.is_loss, part != "futureField");
+    }
 }

@@ -16,6 +16,7 @@ use std::{
     ops::Deref,
     os::unix::fs::{DirBuilderExt as _, MetadataExt as _, symlink},
     path::{Path, PathBuf},
+    sync::{Arc, Mutex},
 };
 
 use anyhow::{Context as _, Result};
@@ -36,6 +37,7 @@ const REMEDY: &str = "mount a BPF file system there read-write, or set --pin-dir
 pub struct Busy(pub PathBuf);
 
 /// A pin directory, to read.
+#[derive(Clone)]
 pub struct Pins {
     path: PathBuf,
 }
@@ -75,9 +77,12 @@ impl Pins {
 }
 
 /// A pin directory that this process alone may change.
+#[derive(Clone)]
 pub struct PinDir {
     pins: Pins,
-    lock: File,
+    lock: Arc<File>,
+    /// Held by the thread that uses [`STAGING`].
+    staging: Arc<Mutex<()>>,
 }
 
 impl Deref for PinDir {
@@ -95,7 +100,7 @@ impl PinDir {
         let lock = File::open(path)
             .with_context(|| format!("cannot open {}; run as root", path.display()))?;
         match lock.try_lock() {
-            Ok(()) => Ok(Self { pins: Pins::at(path), lock }),
+            Ok(()) => Ok(Self { pins: Pins::at(path), lock: lock.into(), staging: Arc::default() }),
             Err(TryLockError::WouldBlock) => Err(Busy(path.to_owned()).into()),
             Err(TryLockError::Error(error)) => {
                 Err(error).with_context(|| format!("cannot lock {}", path.display()))
@@ -108,7 +113,7 @@ impl PinDir {
         let identity = |it: io::Result<fs::Metadata>| it.ok().map(|it| (it.dev(), it.ino()));
         let replaced = identity(fs::metadata(&self.path)) != identity(self.lock.metadata());
         if replaced {
-            *self = Self::lock(&self.path)?;
+            self.lock = Self::lock(&self.path)?.lock;
         }
         Ok(replaced)
     }
@@ -116,16 +121,18 @@ impl PinDir {
     /// Pins something and unpins it. Mount flags can say read-write where writes still fail.
     pub fn prove_writable(&self) -> Result<()> {
         let mut object = Map::scratch()?;
-        let staged = self.stage(|path| object.pin(path));
-        staged
-            .and_then(fs::remove_file)
+        self.stage(|path| object.pin(path), |staged| fs::remove_file(staged))
             .map_err(|error| failure("pin anything in", &self.path, &error))
     }
 
-    fn stage(&self, make: impl FnOnce(&Path) -> io::Result<()>) -> io::Result<PathBuf> {
-        let path = self.path.join(STAGING);
+    fn stage(
+        &self,
+        make: impl FnOnce(&Path) -> io::Result<()>,
+        finish: impl FnOnce(&Path) -> io::Result<()>,
+    ) -> io::Result<()> {
+        let (path, _held) = (self.path.join(STAGING), self.staging.lock());
         absent_is_fine(fs::remove_file(&path))?;
-        make(&path).map(|()| path)
+        make(&path).and_then(|()| finish(&path))
     }
 
     /// Makes `path` name `object`, and says whether it did not before.
@@ -134,9 +141,7 @@ impl PinDir {
             return Ok(false);
         }
         make_dir(path.parent().unwrap_or(&self.path))?;
-        let staged = self.stage(|staging| object.pin(staging));
-        staged
-            .and_then(|staged| fs::rename(staged, path))
+        self.stage(|staging| object.pin(staging), |staged| fs::rename(staged, path))
             .map_err(|error| failure("pin", path, &error))?;
         Ok(true)
     }
@@ -151,10 +156,11 @@ impl PinDir {
 
     pub fn set_current(&self, number: u64) -> Result<()> {
         let current = self.path.join(CURRENT);
-        let staged = self.stage(|staging| symlink(format!("{DATAPATH}{number}"), staging));
-        staged
-            .and_then(|staged| fs::rename(staged, &current))
-            .map_err(|error| failure("link", &current, &error))
+        self.stage(
+            |staging| symlink(format!("{DATAPATH}{number}"), staging),
+            |staged| fs::rename(staged, &current),
+        )
+        .map_err(|error| failure("link", &current, &error))
     }
 
     pub fn remove_datapath(&self, number: u64) -> Result<()> {

@@ -21,18 +21,21 @@ use super::{
     specs,
     table::{Control, Places, Table},
 };
-use crate::datapath::bpf::map::Maps;
+use crate::{datapath::bpf::map::Maps, host::memory::Memory};
 
 /// A table shrinks once it has been far too large for this long.
 const SHRINK_AFTER: Duration = Duration::from_secs(10);
 /// A flow that is busy during one pass of a move is taken in the next.
 const MOVE_PASSES: usize = 8;
+/// What a slot takes once it has a flow, and half as much again, which is left to the Service tables.
+const SLOT_BYTES: u64 = 900;
 
 pub struct FlowKeeper {
     places: Places,
     chores: Chores,
     alarm: RingBuf<MapData>,
     limit: FlowLimit,
+    memory: Memory,
     /// The current table and its place, once it is one that this keeper has made. An earlier
     /// agent's cannot be opened without CAP_SYS_ADMIN, so its flows are moved too.
     own: Option<(u32, Table)>,
@@ -47,13 +50,20 @@ pub struct FlowReport {
     pub sweep_took: Duration,
     /// It has been mended.
     pub damage: Option<String>,
+    /// Why the table has not grown, though it should.
+    pub refusal: Option<String>,
     /// The kernel memory of each map.
     pub bytes: Vec<(&'static str, u64)>,
 }
 
 impl FlowKeeper {
     /// There must be only one at a time. `programs` is a datapath's directory of them.
-    pub(crate) fn open(live: &Maps, programs: &Path, limit: FlowLimit) -> Result<Self> {
+    pub(crate) fn open(
+        live: &Maps,
+        programs: &Path,
+        limit: FlowLimit,
+        memory: Memory,
+    ) -> Result<Self> {
         let places = Places::open(live)?;
         places.control.set_limit(limit);
         Ok(Self {
@@ -62,6 +72,7 @@ impl FlowKeeper {
             chores: Chores::open(programs)?,
             alarm: live.require(&specs::ALARM)?,
             limit,
+            memory,
             own: None,
             needed_at: Instant::now(),
         })
@@ -101,13 +112,18 @@ impl FlowKeeper {
             damage = Some("flows were erased from it, and their connections are lost".into());
         }
         let (slots, wanted) = (self.slots(), self.wanted_slots(census));
+        let room =
+            (wanted > slots).then(|| self.memory.ensure_room(SLOT_BYTES * u64::from(wanted)));
+        let refusal =
+            room.and_then(Result::err).map(|cause| format!("the flow table cannot grow: {cause}"));
+        let wanted = if refusal.is_some() { slots } else { wanted };
         if staying.total() == 0 && (wanted != slots || damage.is_some() || self.own.is_none()) {
             self.move_to(wanted, census.total())?;
         } else {
             self.control().set_countdown(self.limit.headroom(slots, census.total()));
         }
         let bytes = self.own.iter().flat_map(|(_, table)| table.bytes()).collect();
-        Ok(FlowReport { census, sweep_took, damage, bytes })
+        Ok(FlowReport { census, sweep_took, damage, refusal, bytes })
     }
 
     fn slots(&self) -> u32 {

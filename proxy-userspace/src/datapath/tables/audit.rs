@@ -1,6 +1,7 @@
 //! Compares the kernel's tables with what was written, a part at a time.
 
 use anyhow::{Context as _, Result, bail, ensure};
+use foldhash::HashSet;
 use proxy_common::Frontend;
 
 use super::{
@@ -13,12 +14,16 @@ use crate::datapath::bpf::batch::{Batch, Batched as _, Cursor};
 const STEPS: usize = 6;
 /// More than any bucket holds. The kernel returns only whole buckets.
 const SMALLEST_BATCH: usize = 128;
+/// Reading one of these again is cheaper than remembering it.
+const SHORT_RUN: u32 = 16;
 
 #[derive(Default)]
 pub struct Audit {
     cursor: Cursor,
     /// The sets before this one have been read in this pass.
     next_set: usize,
+    /// The long runs that have been read in this pass. Any number of sets may share one.
+    read: HashSet<(u32, u32)>,
 }
 
 impl Audit {
@@ -46,7 +51,8 @@ impl Audit {
         let part = all.len().div_ceil(STEPS);
         let end = if next.is_some() { all.len().min(self.next_set + part) } else { all.len() };
         for (index, slot) in (self.next_set..).zip(&all[self.next_set..end]) {
-            slot.iter().try_for_each(|slot| check_set(index as u32, slot, tables))?;
+            slot.iter()
+                .try_for_each(|slot| check_set(index as u32, slot, tables, &mut self.read))?;
         }
         if next.is_none() {
             tables.node.audit()?;
@@ -55,7 +61,10 @@ impl Audit {
             }
             all.iter_mut().flatten().for_each(|slot| slot.seen = false);
         }
-        *self = next.map_or_else(Self::default, |cursor| Self { cursor, next_set: end });
+        match next {
+            Some(cursor) => (self.cursor, self.next_set) = (cursor, end),
+            None => *self = Self::default(),
+        }
         Ok(next.is_none())
     }
 }
@@ -72,15 +81,26 @@ fn tick_off(frontend: &Frontend, index: u32, slots: &mut Slots) -> Result<()> {
     Ok(())
 }
 
-fn check_set(index: u32, slot: &Slot, tables: &Tables) -> Result<()> {
+fn check_set(
+    index: u32,
+    slot: &Slot,
+    tables: &Tables,
+    read: &mut HashSet<(u32, u32)>,
+) -> Result<()> {
     let Slot { frontend, set, runs: wanted, .. } = slot;
     ensure!(tables.passes_prefilter(frontend), "the prefilter bit of {frontend} was cleared");
     ensure!(tables.sets.holds(index, &[*set]), "the set of {frontend} was altered");
     let runs = set.runs();
-    // Equal sets share a run, which needs reading only once.
-    let is_repeat =
-        |at: usize| (0..at).any(|it| (runs[it], &wanted[it]) == (runs[at], &wanted[at]));
-    let is_sound = |at: usize| is_repeat(at) || tables.backends.holds(runs[at].offset, &wanted[at]);
-    ensure!((0..runs.len()).all(is_sound), "the backends of {frontend} were altered");
+    for (at, run) in runs.iter().enumerate() {
+        let key = (run.offset, run.count);
+        let is_long = run.count > SHORT_RUN;
+        if !(runs[..at].contains(run) || (is_long && read.contains(&key))) {
+            ensure!(
+                tables.backends.holds(run.offset, &wanted[at]),
+                "the backends of {frontend} were altered"
+            );
+            read.extend(is_long.then_some(key));
+        }
+    }
     Ok(())
 }

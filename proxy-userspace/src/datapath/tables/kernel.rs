@@ -1,6 +1,9 @@
 //! The Service tables in the kernel.
 
-use std::io;
+use std::{
+    collections::{BTreeMap, HashMap},
+    io,
+};
 
 use anyhow::{Context as _, Result, ensure};
 use aya::Pod;
@@ -152,23 +155,33 @@ impl Tables {
         self.sets.get(self.frontends.get(frontend, 0).ok()?)
     }
 
-    /// What a program would find for `frontend`.
-    pub fn target(&self, frontend: &Frontend) -> Option<Target> {
-        let whole = self.read(&frontend.fallback());
-        if whole.is_some() && self.lease.as_ref().is_some_and(Lease::has_lapsed) {
-            return whole;
-        }
-        Some(Target { fallback: whole.map(Into::into), ..self.read(frontend)? })
+    /// Every Service's frontend, with its set as the plan has it.
+    pub fn sets(&self) -> Result<Vec<(Frontend, Set)>> {
+        let frontends: Vec<_> =
+            self.frontends.entries().context("cannot read the frontends map")?;
+        let services =
+            frontends.into_iter().filter(|(it, _)| *it != Frontend::CANARY && !it.is_fallback());
+        Ok(services.filter_map(|(frontend, _)| Some((frontend, self.set(&frontend)?))).collect())
     }
 
-    fn read(&self, frontend: &Frontend) -> Option<Target> {
-        let set = self.set(frontend)?;
-        let backends = |run: Run| -> Option<Backends> {
-            (0..run.count)
-                .map(|position| self.backends.get(run.offset.checked_add(position)?))
-                .collect()
+    /// What a program would find for each frontend.
+    pub fn targets(&self) -> Result<BTreeMap<Frontend, Target>> {
+        let mut runs = HashMap::new();
+        let mut target = |set: Set| {
+            Target::read(&set, |run| {
+                runs.entry((run.offset, run.count)).or_insert_with(|| self.run(run)).clone()
+            })
         };
-        Target::read(&set, backends)
+        let has_lapsed = self.lease.as_ref().is_some_and(Lease::has_lapsed);
+        let read = |(frontend, set): (Frontend, Set)| {
+            let whole = if has_lapsed { self.set(&frontend.fallback()) } else { None };
+            Some((frontend, target(whole.unwrap_or(set))?))
+        };
+        Ok(self.sets()?.into_iter().filter_map(read).collect())
+    }
+
+    fn run(&self, Run { offset, count }: Run) -> Option<Backends> {
+        (0..count).map(|position| self.backends.get(offset.checked_add(position)?)).collect()
     }
 }
 

@@ -11,6 +11,8 @@ mod lease;
 pub mod mirror;
 mod node;
 mod prefilter;
+#[cfg(test)]
+mod shape_tests;
 mod slots;
 pub mod specs;
 pub mod writer;

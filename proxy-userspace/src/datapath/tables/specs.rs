@@ -1,7 +1,7 @@
 //! The Service tables of layout 1, which each datapath pins in its own directory.
 
 use aya::maps::{
-    MapType::{Array, Hash, LpmTrie},
+    MapType::{Array, Hash, LpmTrie, ProgramArray},
     lpm_trie::Key,
 };
 use proxy_common::{
@@ -18,6 +18,7 @@ pub const BACKENDS: MapSpec = MapSpec::new::<u32, Backend>("backends", "backends
 pub const STATE: MapSpec = MapSpec::new::<u32, State>("state", "state", Array);
 pub const EJECTION_LEASE: MapSpec =
     MapSpec::new::<u32, u64>("ejection_lease", "ejection_lease", Array);
+pub const PRINCIPALS: MapSpec = MapSpec::new::<u32, u32>("principals", "principals", ProgramArray);
 pub const ADDRESSES: MapSpec = MapSpec::new::<Address, u32>("addresses", "addresses", Hash);
 pub const INTERFACES: MapSpec = MapSpec::new::<u32, Interface>("interfaces", "interfaces", Hash);
 pub const HEALTH_PORTS: MapSpec =
@@ -30,12 +31,13 @@ pub const NAT_SETTINGS: MapSpec =
 pub const SERVICE_OPTIONS: MapSpec =
     MapSpec::new::<u64, ServiceOptions>("service_options", "service_options", Hash);
 
-pub const ALL: [&MapSpec; 13] = [
+pub const ALL: [&MapSpec; 14] = [
     &FRONTENDS,
     &FRONTEND_FILTER,
     &SETS,
     &BACKENDS,
     &STATE,
+    &PRINCIPALS,
     &EJECTION_LEASE,
     &ADDRESSES,
     &INTERFACES,

@@ -48,6 +48,11 @@ pub struct Capacity {
 }
 
 impl Capacity {
+    /// The kernel memory of tables of this size: `frontends`, `sets` and two more hashes' buckets, and `backends`.
+    pub fn bytes(self) -> u64 {
+        176 * u64::from(self.frontends) + size_of::<Backend>() as u64 * u64::from(self.backends)
+    }
+
     /// Room for every set to change at once.
     pub fn for_plan(plan: &Plan) -> Self {
         let backends = stored_backends(plan);

@@ -233,7 +233,8 @@ fn ejections() -> impl Strategy<Value = OutliersByService> {
         let mut all = OutliersByService::default();
         for (service, host, protocol) in ejected {
             let backend = Backend::new(IpAddr::from([10, 0, 0, host]).into(), 8080);
-            let outlier = Outlier { pod: None, is_ejected: true, refuses: false };
+            let outlier =
+                Outlier { pod: None, is_ejected: true, refuses: false, is_confirmed: true };
             all.entry(service).or_default().0.insert(BackendKey::new(&backend, protocol), outlier);
         }
         all

@@ -95,6 +95,7 @@ impl Clsact {
         point: Point,
         program: &mut programs::Program,
         program_id: u32,
+        may_advance: bool,
     ) -> Result<Placement> {
         let filters = self.filters(point)?;
         let is_open = |&priority: &u16| {
@@ -110,6 +111,9 @@ impl Clsact {
                 (first.id.handle, Placement::First)
             }
             (Some(first), _) => (first.id.handle, Placement::Restored),
+            (None, Some(ours)) if !may_advance && ours.program == Some(program_id) => {
+                return Ok(Placement::Overtaken);
+            }
             (None, Some(ours)) if ours.id.handle == HANDLES[0] => (HANDLES[1], Placement::Advanced),
             (None, Some(_)) => (HANDLES[0], Placement::Advanced),
             (None, None) => (HANDLES[0], Placement::Restored),

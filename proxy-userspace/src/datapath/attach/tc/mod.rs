@@ -4,6 +4,7 @@
 
 mod clsact;
 mod point;
+mod shared;
 mod tcx;
 
 use std::{
@@ -13,16 +14,16 @@ use std::{
 };
 
 use anyhow::{Context as _, Result};
-use aya::programs;
 use serde::Serialize;
 
 use self::{
     clsact::Clsact,
-    point::{LOOPBACK, Placement, is_gone},
+    point::{LOOPBACK, Placement, is_gone, stand_in},
     tcx::Tcx,
 };
 pub use self::{
-    point::{DIRECTIONS, Point, hook},
+    point::{DIRECTIONS, Point, hook, programs},
+    shared::SharedTcHooks,
     tcx::is_tcx_pin,
 };
 use crate::{
@@ -39,6 +40,9 @@ const SETTLING: Duration = Duration::from_secs(5);
 const URGENT_SETTLING: Duration = Duration::from_secs(2);
 /// Between tries at a pod that cannot be hooked. Each may list every qdisc on the node.
 const RETRY: Duration = Duration::from_secs(10);
+/// Between two times that ours passes another program on a pod's interface, at first and at most. That
+/// one may insist on being first too, and each move holds a lock of the whole machine.
+const ADVANCE_PAUSE: [Duration; 2] = [Duration::from_secs(1), Duration::from_secs(64)];
 const SOCKETS_ONLY: &str = "are served only through their sockets";
 
 /// A hook as it stands.
@@ -65,13 +69,13 @@ pub fn position(point: Point, program_id: u32) -> io::Result<Position> {
 }
 
 /// Hooks the loopback of this thread's namespace, which must be a scratch one, and says how.
-pub fn try_on_loopback(program: &mut programs::Program) -> Result<&'static str> {
+pub fn try_on_loopback(program: &mut aya::programs::Program) -> Result<&'static str> {
     let [_, point] = Point::both(LOOPBACK);
     if Tcx::is_available() {
         return Ok(tcx::attach(point, program).map(|_| "tcx links")?);
     }
     let id = program.info()?.id();
-    Clsact::open()?.place(point, program, id).map(|_| "clsact filters")
+    Clsact::open()?.place(point, program, id, true).map(|_| "clsact filters")
 }
 
 enum Attacher {
@@ -80,13 +84,11 @@ enum Attacher {
 }
 
 /// What one round found and did.
-#[derive(Debug, Default)]
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
 pub struct TcReport {
     pub repairs: Vec<String>,
-    /// An uplink cannot be hooked.
+    /// An uplink cannot be hooked, or is shadowed.
     pub failure: Option<String>,
-    /// Some hook is behind another program, which an install would mend.
-    pub overtaken: Option<(Role, String)>,
     pub warnings: Vec<String>,
     /// For each role, the interfaces that are up and have both hooks, and those that lack one.
     pub hooked: [u32; Role::ALL.len()],
@@ -103,6 +105,25 @@ struct Known {
     was_hooked: bool,
     /// When and why a pod's first hooks last failed.
     refusal: Option<(Instant, String)>,
+    /// When ours last passed another program, and how long the next time must wait.
+    advanced: Option<(Instant, Duration)>,
+}
+
+impl Known {
+    fn new(was_hooked: bool) -> Self {
+        Self { since: Instant::now(), was_hooked, refusal: None, advanced: None }
+    }
+
+    fn may_advance(&self) -> bool {
+        self.advanced.is_none_or(|(at, pause)| at.elapsed() >= pause)
+    }
+
+    fn note_advance(&mut self) {
+        let [first, longest] = ADVANCE_PAUSE;
+        let last = self.advanced.filter(|(at, _)| at.elapsed() < 2 * longest);
+        self.advanced =
+            Some((Instant::now(), last.map_or(first, |(_, pause)| longest.min(2 * pause))));
+    }
 }
 
 pub struct TcHooks {
@@ -125,9 +146,7 @@ impl TcHooks {
                 network.links.keys().copied().filter(|&index| clsact.is_hooked(index)).collect();
             (Attacher::Clsact(clsact), hooked)
         };
-        let known =
-            |index| (index, Known { since: Instant::now(), was_hooked: true, refusal: None });
-        let known = Vec::into_iter(hooked).map(known).collect();
+        let known = Vec::into_iter(hooked).map(|index| (index, Known::new(true))).collect();
         Ok(Self { attacher, known, started: BTreeSet::new() })
     }
 
@@ -163,11 +182,7 @@ impl TcHooks {
             if !hooked.is_up && !self.known.contains_key(&index) {
                 continue;
             }
-            let known = self.known.entry(index).or_insert(Known {
-                since: Instant::now(),
-                was_hooked: false,
-                refusal: None,
-            });
+            let known = self.known.entry(index).or_insert_with(|| Known::new(false));
             let (was_hooked, began) = (known.was_hooked, Instant::now());
             let is_new_pod = hooked.role != Role::Uplink && !was_hooked;
             if is_new_pod {
@@ -182,7 +197,7 @@ impl TcHooks {
                     continue;
                 }
             }
-            match self.attacher.hook(index, hooked, programs, pins, was_hooked, &mut report) {
+            match self.attacher.hook(index, hooked, programs, pins, known, &mut report) {
                 Ok(()) => {
                     known.was_hooked = true;
                     report.hooked[hooked.role as usize] += 1;
@@ -248,37 +263,67 @@ impl Attacher {
         hooked: &HookedInterface,
         programs: &mut Programs,
         pins: &PinDir,
-        was_hooked: bool,
+        known: &mut Known,
         report: &mut TcReport,
     ) -> Result<()> {
+        let may_advance = hooked.role == Role::Uplink || known.may_advance();
         for point in Point::both(index) {
-            let spec = hook(point.direction);
-            let Some(program) = programs.get_mut(spec) else { continue };
-            let hook = || format!("{} of {}", spec.name, hooked.name);
-            let placement = match self {
-                Self::Tcx(tcx) => tcx.place(point, program, pins).map_err(Into::into),
-                Self::Clsact(clsact) => clsact.place(point, &mut program.handle, program.id),
-            };
-            match placement.with_context(|| format!("cannot hook {}", hook()))? {
-                Placement::Restored if was_hooked => {
+            let hook = || format!("{} of {}", hook(point.direction).name, hooked.name);
+            let shadowed = || format!("{} is shadowed by another program", hook());
+            match self
+                .place(point, programs, pins, may_advance)
+                .with_context(|| format!("cannot hook {}", hook()))?
+            {
+                Placement::Restored if known.was_hooked => {
                     report.repairs.push(format!("attached again: {}", hook()))
                 }
-                Placement::Advanced => report.repairs.push(format!(
-                    "{} was shadowed by another program, and runs first again",
-                    hook()
-                )),
-                Placement::Overtaken
-                    if report.overtaken.as_ref().is_none_or(|(role, _)| hooked.role < *role) =>
-                {
-                    report.overtaken =
-                        Some((hooked.role, format!("{} was shadowed by another program", hook())));
+                Placement::Advanced => {
+                    known.note_advance();
+                    report.repairs.push(format!(
+                        "{} was shadowed by another program, and runs first again",
+                        hook()
+                    ))
                 }
+                Placement::Overtaken if hooked.role == Role::Uplink => {
+                    report.failure.get_or_insert_with(shadowed);
+                }
+                Placement::Overtaken => report.warnings.push(format!(
+                    "{}, and is mended less and less often; have that one attach after ours",
+                    shadowed()
+                )),
                 Placement::Preceded => {
                     report.warnings.push(format!("another filter runs before ours on {}", hook()))
                 }
-                Placement::First | Placement::Restored | Placement::Overtaken => {}
+                Placement::First | Placement::Restored => {}
             }
         }
         Ok(())
+    }
+
+    fn place(
+        &mut self,
+        point: Point,
+        programs: &mut Programs,
+        pins: &PinDir,
+        may_advance: bool,
+    ) -> Result<Placement> {
+        const MISSING: &str = "its program has no pin";
+        let spec = hook(point.direction);
+        let program = programs.get_mut(spec).context(MISSING)?;
+        let tcx = match self {
+            Self::Clsact(clsact) => {
+                return clsact.place(point, &mut program.handle, program.id, may_advance);
+            }
+            Self::Tcx(tcx) => tcx,
+        };
+        // The first release's datapath has no stand-in.
+        match (tcx.place(point, program, pins)?, programs.get_mut(stand_in(point.direction))) {
+            (Placement::Overtaken, Some(stand_in)) if may_advance => {
+                tcx.put_first(point, stand_in, pins)?;
+                tcx.place(point, programs.get_mut(spec).context(MISSING)?, pins)?;
+                Ok(Placement::Advanced)
+            }
+            (placement, _) => Ok(placement),
+        }
     }
 }

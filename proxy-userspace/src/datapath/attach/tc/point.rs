@@ -25,6 +25,19 @@ pub fn hook(direction: Direction) -> Hook {
     Hook { name, program, kind: ProgramKind::Tc }
 }
 
+/// A program that only calls that of [`hook`].
+pub fn stand_in(direction: Direction) -> Hook {
+    let (name, program) = match direction {
+        Direction::Ingress => ("ingress_stand_in", "socklb_for_in"),
+        Direction::Egress => ("egress_stand_in", "socklb_for_out"),
+    };
+    Hook { name, program, kind: ProgramKind::Tc }
+}
+
+pub fn programs() -> impl Iterator<Item = Hook> {
+    DIRECTIONS.into_iter().flat_map(|direction| [hook(direction), stand_in(direction)])
+}
+
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub struct Point {
     /// The interface's.
@@ -85,7 +98,7 @@ pub enum Placement {
     Restored,
     /// Another program ran before it, and no longer does.
     Advanced,
-    /// Another program runs before it, and only a fresh copy of ours can pass that without a gap.
+    /// Another program runs before it, and has been left there.
     Overtaken,
     /// It cannot pass a filter that is no BPF program, and most likely takes only some packets.
     Preceded,

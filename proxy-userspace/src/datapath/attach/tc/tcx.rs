@@ -58,11 +58,20 @@ impl Tcx {
         if let Some(link) = self.links.get(&point).filter(is_first) {
             return link.update(program.fd()?).map(|()| Placement::Restored);
         }
+        self.put_first(point, program, pins).map(|()| Placement::Restored)
+    }
+
+    /// Attaches `program` ahead of all others, and then removes the link that we had there.
+    pub fn put_first(
+        &mut self,
+        point: Point,
+        program: &mut Program,
+        pins: &PinDir,
+    ) -> io::Result<()> {
         let mut fresh = attach(point, &mut program.handle)?;
         // If this fails, the check of the pins says so.
         let _ = pins.ensure(&mut fresh, &pin(pins, point));
-        self.links.insert(point, fresh).map_or(Ok(()), |old| old.detach())?;
-        Ok(Placement::Restored)
+        self.links.insert(point, fresh).map_or(Ok(()), |old| old.detach())
     }
 
     pub fn remove(&mut self, point: Point, pins: &PinDir) -> Result<()> {
