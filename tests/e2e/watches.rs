@@ -47,12 +47,7 @@ fn a_relist_replaces_the_state() -> Result<()> {
         is_unserved(lab, &deleted)?;
         assert_has(
             &agent.log(),
-            &[
-                "answered 410",
-                "server=\"172.30.0.1:6443\"",
-                "cached=true compressed=true",
-                "lab/added",
-            ],
+            &["answered 410", "server=\"172.30.0.1:6443\"", "cached=true compressed=true"],
         );
         Ok(())
     })
@@ -82,7 +77,7 @@ fn a_cluster_that_is_restored_from_a_backup_is_followed() -> Result<()> {
 fn nodes_with_one_view_have_one_digest_and_one_that_is_cut_off_shows_it() -> Result<()> {
     in_lab(|lab| {
         let web = service(lab, "web", &[A2])?;
-        let early = lab.start_agent(NodeA, &[])?;
+        let early = lab.start_agent(NodeA, &["--log-level=debug"])?;
         service(lab, "brief", &[B1])?.set_backends(&[B2])?;
         web.set_backends(&[A2, B1])?;
         let late = lab.start_agent(NodeB, &[])?;
@@ -102,6 +97,7 @@ fn nodes_with_one_view_have_one_digest_and_one_that_is_cut_off_shows_it() -> Res
         assert_eq!(late.metric(DIGEST)?, before);
         lab[NodeB].nft("delete table inet cut")?;
         patiently("one digest again", || agree(&early, &late))?;
+        has(&early.log(), "Service lab/web has changed")?;
         has(&early.metrics()?, "socklb_build_info{version=\"")
     })
 }

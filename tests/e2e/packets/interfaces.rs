@@ -328,7 +328,7 @@ fn a_program_that_keeps_going_first_on_a_pods_interface_costs_no_rebuild() -> Re
         let mended = repairs(&agent, "hooks")?;
         ensure!((1.0..=5.0).contains(&mended), "it was mended {mended} times");
         assert_eq!(installs()?, before);
-        has(&agent.probe("/healthz")?.body, "mended less and less often")?;
+        has(&agent.log(), "mended less and less often")?;
         patiently("the last repair", || {
             Ok(ensure!(!agent.probe("/healthz")?.body.contains("less often")))
         })?;
