@@ -208,3 +208,17 @@ tests:
           - exp_labels: {severity: warning, node: c}
             exp_annotations:
               summary: "socklb on c sees other Services or endpoints than the rest of the fleet."
+
+  - name: a node follows a busy cluster, and never agrees when the others do
+    interval: 1m
+    input_series:
+      - {series: 'socklb_cluster_digest{node="a"}', values: 100+1x30}
+      - {series: 'socklb_cluster_digest{node="b"}', values: 100 1 102 1 104 1 106 1 108 1 110 1 112 1 114 1 116 1 118 1 120 1 122 1 124 1 126 1}
+      - {series: 'socklb_cluster_digest{node="c"}', values: 500+1x30}
+    alert_rule_test:
+      - eval_time: 27m
+        alertname: SocklbNodeOutOfSync
+        exp_alerts:
+          - exp_labels: {severity: warning, node: c}
+            exp_annotations:
+              summary: "socklb on c sees other Services or endpoints than the rest of the fleet."

@@ -28,16 +28,23 @@ groups:
         annotations:
           summary: "socklb on {{ $labels.node }} fails its {{ $labels.check }} check, and may serve old Services."
 
-      # The median is the majority's digest, if there is a majority. In a cluster that changes between
-      # any two scrapes there is none, and a node that is apart is one whose digest stands still.
+      # The median is the majority's digest. While there is no majority, this has no samples.
+      - record: node:socklb_in_majority:bool
+        expr: |
+          ((socklb_cluster_digest != 0) == bool scalar(quantile(0.5, socklb_cluster_digest != 0)))
+            and on () (
+              2 * count(socklb_cluster_digest == scalar(quantile(0.5, socklb_cluster_digest != 0)))
+                > count(socklb_cluster_digest != 0)
+            )
+
+      # For a quiet cluster, a busy one, and one that changes between any two scrapes.
       - alert: SocklbNodeOutOfSync
         expr: |
-          (
-            (socklb_cluster_digest != 0) != scalar(quantile(0.5, socklb_cluster_digest != 0))
-              and on () (
-                2 * count(socklb_cluster_digest == scalar(quantile(0.5, socklb_cluster_digest != 0)))
-                  > count(socklb_cluster_digest != 0)
-              )
+          (node:socklb_in_majority:bool == 0)
+          or (
+            (max_over_time(node:socklb_in_majority:bool[30m]) == 0)
+              and (count_over_time(node:socklb_in_majority:bool[30m]) >= 10)
+              and socklb_cluster_digest
           ) or (
             (socklb_cluster_digest != 0) and (changes(socklb_cluster_digest[5m]) == 0)
               and on () (quantile(0.5, changes(socklb_cluster_digest[5m])) > 1)

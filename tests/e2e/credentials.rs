@@ -55,6 +55,15 @@ fn a_replaced_authority_and_client_certificate_are_taken_up_and_version_1_works(
         })?;
         fs::rename(&next_key, &key)?;
         sctp(3869)?;
-        await_event(lab, "UnservedProtocol", "3869").map(drop)
+        await_event(lab, "UnservedProtocol", "3869")?;
+
+        // Another context is chosen in a kubeconfig that the agent shares.
+        fs::write(
+            &kubeconfig,
+            config.to_string().replace(":6443", ":1").replace("ca.crt", "my.crt"),
+        )?;
+        sctp(3870)?;
+        await_event(lab, "UnservedProtocol", "3870")?;
+        has(&agent.log(), "now names another server")
     })
 }

@@ -112,7 +112,10 @@ fn a_watch_that_stalls_on_a_live_connection_shows_and_is_replaced_by_a_list() ->
         let test = || {
             let agent = lab.start_agent(NodeA, &[&format!("--master=http://{address}")])?;
             web.set_backends(&[B2])?;
-            eventually("silence", seconds(125), || Ok(ensure!(agent.metric(LAST_HEARD)? > 115.0)))?;
+            eventually("silence", seconds(125), || {
+                ensure!(agent.metric(LAST_HEARD)? > 115.0);
+                Ok(())
+            })?;
             reaches(lab, &web, &[B1])?;
             await_backends(lab, &web, &[B2])?;
             has(&agent.log(), "no answer for 2m 10s")

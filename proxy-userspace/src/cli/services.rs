@@ -173,6 +173,8 @@ impl Listing {
         let row = |Row { service, frontend, leads, reason }: &Row| {
             let notes = [
                 reason.clone(),
+                (leads.backends.is_empty() && leads.served_somewhere)
+                    .then(|| "the traffic policy is Local, and other nodes have them all".into()),
                 (!Arc::ptr_eq(&leads.outside_backends, &leads.backends))
                     .then(|| format!("from outside: {}", backends(&leads.outside_backends))),
                 (!leads.source_ranges.is_empty())

@@ -2,7 +2,6 @@
 
 use std::{
     net::SocketAddr,
-    path::PathBuf,
     sync::Arc,
     time::{Duration, Instant},
 };
@@ -13,11 +12,11 @@ use hyper_util::client::legacy::connect::HttpInfo;
 use kube::{
     Client, Config,
     client::{Body, ConfigExt as _},
-    config::{KubeConfigOptions, Kubeconfig},
 };
 use tokio::sync::Mutex;
 use tower::{BoxError, ServiceBuilder};
 
+pub use super::access::ApiAccess;
 use super::{connections::Connections, servers::Servers};
 
 /// Marks a request whose answer is large. It gets a connection of its own with HTTP/1.1, over which
@@ -46,14 +45,6 @@ pub struct Exchange<'a> {
     pub took: Duration,
 }
 
-/// Where the API server is and who we are. With neither, the pod's service account is used.
-#[derive(Clone, Debug)]
-pub struct ApiAccess {
-    pub kubeconfig: Option<PathBuf>,
-    /// In place of the kubeconfig's.
-    pub servers: Vec<http::Uri>,
-}
-
 impl ApiAccess {
     /// Reads the credentials, and sends nothing yet. The client belongs to the current runtime.
     pub async fn client(
@@ -74,27 +65,6 @@ impl ApiAccess {
     pub fn once<T>(&self, work: impl AsyncFnOnce(Client) -> Result<T>) -> Result<T> {
         let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build()?;
         runtime.block_on(async { work(self.client(|_| {}).await?).await })
-    }
-
-    pub(super) async fn config(&self) -> Result<Config> {
-        let mut config = match (&self.kubeconfig, self.servers.first()) {
-            (Some(path), _) => {
-                let unusable = || format!("cannot use {}; check --kubeconfig", path.display());
-                let file = Kubeconfig::read_from(path).with_context(unusable)?;
-                Config::from_custom_kubeconfig(file, &KubeConfigOptions::default())
-                    .await
-                    .with_context(unusable)?
-            }
-            (None, Some(master)) => {
-                Config::incluster_dns().unwrap_or_else(|_| Config::new(master.clone()))
-            }
-            (None, None) => Config::incluster().context(
-                "cannot find the API server outside a pod; set --kubeconfig or --master",
-            )?,
-        };
-        let agent = http::HeaderValue::from_static(concat!("socklb/", env!("CARGO_PKG_VERSION")));
-        config.headers.push((http::header::USER_AGENT, agent));
-        Ok(config)
     }
 }
 

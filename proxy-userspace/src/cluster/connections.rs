@@ -5,7 +5,7 @@
 
 use std::time::{Duration, Instant};
 
-use anyhow::Result;
+use anyhow::{Result, ensure};
 use hyper_rustls::{
     FixedServerNameResolver, HttpsConnector, HttpsConnectorBuilder, MaybeHttpsStream,
 };
@@ -18,7 +18,7 @@ use tokio::{net::TcpStream, time::timeout};
 use tower::{BoxError, ServiceExt as _, util::BoxCloneSyncService};
 use tracing::{info, warn};
 
-use super::{client::ApiAccess, credentials::Credentials};
+use super::{access::ApiAccess, credentials::Credentials};
 
 /// A silent connection is probed after this long, and given up as long again after that.
 const PROBE_AFTER: Duration = Duration::from_secs(4);
@@ -33,6 +33,7 @@ type Pool = legacy::Client<Connector, Body>;
 
 pub struct Connections {
     access: ApiAccess,
+    cluster: http::Uri,
     credentials: Credentials,
     read: Instant,
     /// Why the files cannot be used, so that it is logged once.
@@ -49,7 +50,14 @@ impl Connections {
     pub fn new(access: ApiAccess, config: &Config) -> Result<Self> {
         let credentials = Credentials::read(config)?;
         let pools = pools(config, &credentials)?;
-        Ok(Self { access, credentials, read: Instant::now(), trouble: None, pools })
+        Ok(Self {
+            access,
+            cluster: config.cluster_url.clone(),
+            credentials,
+            read: Instant::now(),
+            trouble: None,
+            pools,
+        })
     }
 
     pub async fn pool(&mut self, is_bulk: bool) -> Pool {
@@ -67,6 +75,10 @@ impl Connections {
     /// An open connection keeps its certificate, so new credentials need new pools.
     async fn reread(&mut self) -> Result<()> {
         let config = self.access.config().await?;
+        ensure!(
+            config.cluster_url == self.cluster,
+            "the kubeconfig now names another server; restart the agent to use that one"
+        );
         let credentials = Credentials::read(&config)?;
         if credentials != self.credentials {
             (self.pools, self.credentials) = (pools(&config, &credentials)?, credentials);

@@ -1,5 +1,6 @@
 //! The API server: watches that turn its objects into compact facts, and the few writes we make.
 
+mod access;
 pub mod backoff;
 pub mod client;
 mod connections;

@@ -37,6 +37,8 @@ const WATCH_SECONDS: std::ops::Range<u32> = 90..120;
 const STEADY: Duration = Duration::from_secs(5);
 /// A permission may lag a moment behind an upgrade, so the tries slow down from the first to the last.
 const WITHHELD_RETRY: [Duration; 2] = [Duration::from_secs(1), Duration::from_secs(300)];
+/// Longer than a change of API servers, and long enough for a restored cluster to pass our version.
+const LONG_BREAK: Duration = Duration::from_secs(15);
 /// After this many refusals in a row the resource version itself is suspect.
 const REFUSALS_BEFORE_RELIST: u32 = 5;
 
@@ -79,8 +81,8 @@ pub struct Watch<T, R> {
     report: R,
     /// Where to resume. `None` calls for a list.
     version: Option<String>,
-    /// The last watch did not run its time, so etcd may have been restored since.
-    is_doubted: bool,
+    /// When a watch ended before its time. etcd may have been restored since.
+    broken_off: Option<Instant>,
     asked: Asked,
     backoff: Backoff,
     refusals: u32,
@@ -102,7 +104,7 @@ impl<T: Watched, R: FnMut(WatchEvent<T>)> Watch<T, R> {
             node_name,
             report,
             version: None,
-            is_doubted: false,
+            broken_off: None,
             asked: Asked::default(),
             backoff,
             refusals: 0,
@@ -123,7 +125,7 @@ impl<T: Watched, R: FnMut(WatchEvent<T>)> Watch<T, R> {
         loop {
             let (phase, outcome) = match self.version.clone() {
                 None => ("list", self.list().await),
-                Some(version) if self.is_doubted => ("watch", self.check(&version).await),
+                Some(version) if self.broken_off.is_some() => ("watch", self.check(&version).await),
                 Some(version) => ("watch", self.watch(&version).await),
             };
             let Err(error) = outcome else { continue };
@@ -145,7 +147,7 @@ impl<T: Watched, R: FnMut(WatchEvent<T>)> Watch<T, R> {
         if let Error::Throttled(_, retry_after) = error {
             return delay + *retry_after;
         }
-        self.is_doubted = true;
+        self.broken_off.get_or_insert_with(Instant::now);
         self.refusals += u32::from(matches!(error, Error::Refused(_) | Error::Garbled(_)));
         if matches!(error, Error::Silent(SILENCE_DEADLINE)) {
             // It may be the cache that has stalled.
@@ -173,7 +175,7 @@ impl<T: Watched, R: FnMut(WatchEvent<T>)> Watch<T, R> {
             self.page(response, &mut Vec::new()).await
         };
         let current = within(OPEN_DEADLINE, page).await??.resource_version;
-        self.is_doubted = false;
+        let was_long = self.broken_off.take().is_some_and(|at| at.elapsed() > LONG_BREAK);
         if let (Ok(current), Ok(seen)) = (current.parse::<u64>(), version.parse())
             && current < seen
         {
@@ -183,6 +185,8 @@ impl<T: Watched, R: FnMut(WatchEvent<T>)> Watch<T, R> {
                 T::KIND.as_str()
             );
             (self.version, self.next_list) = (None, Freshness::Current);
+        } else if was_long {
+            (self.version, self.next_list) = (None, Freshness::NotOlderThan(version.into()));
         }
         Ok(())
     }
@@ -288,7 +292,7 @@ impl<T: Watched, R: FnMut(WatchEvent<T>)> Watch<T, R> {
         self.known.reserve(objects.len());
         self.digest = Digest::default();
         objects.iter().for_each(|((name, decoded), digest)| self.note(name, decoded, *digest));
-        (self.version, self.is_doubted) = (Some(version), false);
+        (self.version, self.broken_off) = (Some(version), None);
         let objects = objects.into_iter().map(|(object, _)| object).collect();
         (self.report)(WatchEvent::Update(Update::All(objects)));
         (self.report)(WatchEvent::Heard(self.digest));
@@ -368,7 +372,8 @@ impl<T: Watched, R: FnMut(WatchEvent<T>)> Watch<T, R> {
                 Ok(Ok(true)) => {}
                 Ok(Ok(false)) if steady => {
                     self.stalled = false;
-                    self.is_doubted = opened.elapsed().as_secs() + 1 < seconds.into();
+                    let is_early = opened.elapsed().as_secs() + 1 < seconds.into();
+                    self.broken_off = is_early.then(Instant::now);
                     return Ok(());
                 }
                 Ok(Ok(false)) => return Err(Error::CutShort),

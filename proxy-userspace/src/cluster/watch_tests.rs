@@ -105,12 +105,12 @@ fn describe_event(event: WatchEvent<Service>) -> String {
 
 /// Runs a watch until it has used up the `replies`, or for an hour.
 async fn run(first_list: FirstList, replies: impl IntoIterator<Item = Reply>) -> Transcript {
-    run_at(1000, first_list, replies).await
+    run_at(Some(1000), first_list, replies).await
 }
 
-/// The server's `version` answers each check, which uses up no reply.
+/// With the server's `version`, a check uses up no reply.
 async fn run_at(
-    version: u32,
+    version: Option<u32>,
     first_list: FirstList,
     replies: impl IntoIterator<Item = Reply>,
 ) -> Transcript {
@@ -120,7 +120,7 @@ async fn run_at(
     let (finish, mut finished) = tokio::sync::mpsc::unbounded_channel();
     let server = tower::service_fn(move |request: http::Request<kube::client::Body>| {
         let request = describe_request(request.uri().query().unwrap());
-        if request == CHECK {
+        if let Some(version) = version.filter(|_| request == CHECK) {
             replies.push_front(page(&[], version, ""));
         }
         asked.note(request);
@@ -242,13 +242,13 @@ async fn a_throttled_watch_waits_as_long_as_it_is_told_and_keeps_its_version() {
 #[tokio::test(start_paused = true)]
 async fn a_cluster_that_has_gone_back_is_listed_again_and_a_watch_that_ran_its_time_asks_nothing() {
     let replies = || [page(&["a"], 10, ""), quiet(120), quiet(20), page(&["b"], 9, "")];
-    let transcript = run_at(9, FirstList::Current, replies()).await;
+    let transcript = run_at(Some(9), FirstList::Current, replies()).await;
     assert_eq!(
         transcript.lines().join(", "),
         "list, all: a, watch from 10, up, watch from 10, up, list, all: b, watch from 9"
     );
     assert_eq!(transcript.times_of(CHECK), [140.0]);
-    assert_eq!(run_at(10, FirstList::Current, replies()).await.times_of("list").len(), 1);
+    assert_eq!(run_at(Some(10), FirstList::Current, replies()).await.times_of("list").len(), 1);
 }
 
 #[tokio::test(start_paused = true)]
@@ -267,4 +267,12 @@ async fn the_digest_depends_on_the_objects_and_not_on_how_they_came() {
     assert_ne!(digest(&["a", "b"], vec![event(2, "MODIFIED", service("b", 2))]).await, listed);
     // Every release must give this, or a fleet in mid-upgrade would seem to be apart.
     assert_eq!(listed, "~digest 174187727304592");
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_long_break_ends_in_a_list_since_a_restored_cluster_may_have_passed_our_version() {
+    let replies =
+        [page(&[], 10, ""), quiet(0), quiet(FOR_EVER), quiet(FOR_EVER), page(&[], 50, "")];
+    let transcript = run_at(None, FirstList::Current, replies).await;
+    assert_eq!(transcript.lines().last().unwrap(), "list the cache since 10");
 }

@@ -4,7 +4,7 @@
 //! reused while we still hold its last owner. The older wins, and then the first by name. The order
 //! of events plays no part, so every node agrees.
 
-use std::{collections::hash_map::Entry, time::SystemTime};
+use std::{collections::BTreeMap, time::SystemTime};
 
 use foldhash::{HashMap, HashSet};
 use proxy_common::Frontend;
@@ -18,12 +18,41 @@ struct Claim {
     target: Target,
 }
 
+/// The claims that lose one frontend.
+#[derive(Default)]
+struct Losers {
+    ranked: BTreeMap<(Option<SystemTime>, Name), Target>,
+    created: HashMap<Name, Option<SystemTime>>,
+}
+
+impl Losers {
+    fn insert(&mut self, Claim { created, service, target }: Claim) {
+        self.created.insert(service.clone(), created);
+        self.ranked.insert((created, service), target);
+    }
+
+    fn remove(&mut self, service: &Name) {
+        if let Some(created) = self.created.remove(service) {
+            self.ranked.remove(&(created, service.clone()));
+        }
+    }
+
+    fn pop_first(&mut self) -> Option<Claim> {
+        let ((created, service), target) = self.ranked.pop_first()?;
+        self.created.remove(&service);
+        Some(Claim { created, service, target })
+    }
+}
+
 #[derive(Default)]
 pub struct Claims {
-    /// Each list is sorted, winner first, and never empty.
-    by_frontend: HashMap<Frontend, Vec<Claim>>,
+    winners: HashMap<Frontend, Box<Claim>>,
+    /// None is empty.
+    losers: HashMap<Frontend, Losers>,
     /// The Services that may have begun or ceased to lose a frontend.
     contested: HashSet<Name>,
+    /// The frontends whose losers now lose to another.
+    overturned: HashSet<Frontend>,
 }
 
 impl Claims {
@@ -35,65 +64,52 @@ impl Claims {
         created: Option<SystemTime>,
         target: Target,
     ) -> bool {
-        self.change(frontend, service, |claims| {
-            claims.retain(|claim| claim.service != *service);
-            let rank = claims.partition_point(|it| (it.created, &it.service) < (created, service));
-            claims.insert(rank, Claim { created, service: service.clone(), target });
-        })
+        self.replace(frontend, service, Some(Claim { created, service: service.clone(), target }))
     }
 
     /// Returns whether the frontend now leads somewhere else.
     pub fn withdraw(&mut self, frontend: Frontend, service: &Name) -> bool {
-        self.change(frontend, service, |claims| claims.retain(|claim| claim.service != *service))
+        self.replace(frontend, service, None)
     }
 
-    fn change(
-        &mut self,
-        frontend: Frontend,
-        service: &Name,
-        edit: impl FnOnce(&mut Vec<Claim>),
-    ) -> bool {
-        let mut entry = match self.by_frontend.entry(frontend) {
-            Entry::Occupied(entry) => entry,
-            Entry::Vacant(entry) => entry.insert_entry(Vec::with_capacity(1)),
-        };
-        let claims = entry.get_mut();
-        let (before, had_rivals) =
-            (claims.first().map(|it| (it.service.clone(), it.target.clone())), claims.len() > 1);
-        let (owner, before) = before.unzip();
-        edit(claims);
-        if had_rivals || claims.len() > 1 {
+    fn replace(&mut self, frontend: Frontend, service: &Name, mut claim: Option<Claim>) -> bool {
+        let old = self.winners.remove(&frontend);
+        let (owner, before) =
+            old.as_ref().map(|it| (it.service.clone(), it.target.clone())).unzip();
+        if owner.as_ref().is_some_and(|it| it != service) || self.losers.contains_key(&frontend) {
+            let mut all = self.losers.remove(&frontend).unwrap_or_default();
+            old.into_iter().for_each(|it| all.insert(*it));
+            all.remove(service);
+            claim.into_iter().for_each(|it| all.insert(it));
+            claim = all.pop_first();
+            self.losers.extend((!all.ranked.is_empty()).then_some((frontend, all)));
             self.contested.insert(service.clone());
-            // Only a new owner changes anything for the others.
-            if claims.first().map(|claim| &claim.service) != owner.as_ref() {
-                self.contested.extend(claims.iter().map(|claim| claim.service.clone()));
+            if let Some(winner) = claim.as_ref().filter(|it| Some(&it.service) != owner.as_ref()) {
+                self.contested.insert(winner.service.clone());
+                self.overturned.insert(frontend);
             }
         }
-        let changed = claims.first().map(|claim| &claim.target) != before.as_ref();
-        if claims.is_empty() {
-            entry.remove();
-        }
+        let changed = claim.as_ref().map(|it| &it.target) != before.as_ref();
+        self.winners.extend(claim.map(|it| (frontend, it.into())));
         changed
     }
 
     pub fn take_contested(&mut self) -> HashSet<Name> {
+        let overturned = std::mem::take(&mut self.overturned);
+        let losers = overturned.iter().filter_map(|frontend| self.losers.get(frontend));
+        self.contested.extend(losers.flat_map(|it| it.created.keys().cloned()));
         std::mem::take(&mut self.contested)
     }
 
-    pub fn of(&self, frontend: &Frontend, service: &Name) -> Option<&Target> {
-        let claims = self.by_frontend.get(frontend)?;
-        claims.iter().find(|claim| claim.service == *service).map(|claim| &claim.target)
-    }
-
     pub fn owner(&self, frontend: &Frontend) -> Option<&Name> {
-        self.by_frontend.get(frontend).map(|claims| &claims[0].service)
+        self.winners.get(frontend).map(|claim| &claim.service)
     }
 
     pub fn winner(&self, frontend: &Frontend) -> Option<&Target> {
-        self.by_frontend.get(frontend).map(|claims| &claims[0].target)
+        self.winners.get(frontend).map(|claim| &claim.target)
     }
 
     pub fn winners(&self) -> impl ExactSizeIterator<Item = (&Frontend, &Target)> {
-        self.by_frontend.iter().map(|(frontend, claims)| (frontend, &claims[0].target))
+        self.winners.iter().map(|(frontend, claim)| (frontend, &claim.target))
     }
 }

@@ -313,7 +313,7 @@ impl Plan {
             frontend: frontend.to_string(),
             planned: self
                 .claims
-                .of(frontend, name)
+                .winner(frontend)
                 .filter(|_| rival.is_none())
                 .map(|it| Describer::default().leads(it)),
             endpoints: candidates.iter().map(endpoint).collect(),

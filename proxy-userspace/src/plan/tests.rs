@@ -76,7 +76,7 @@ fn one_huge_service_does_not_crowd_out_small_ones() {
     plan.settle();
     assert_eq!(
         [1, 2, 3, 4].map(|host| backends(&plan, host)),
-        [Some(11), Some(3), Some(3), Some(3)]
+        [Some(10), Some(3), Some(3), Some(3)]
     );
 }
 

@@ -365,7 +365,10 @@ fn a_client_with_affinity_leaves_a_dead_backend_for_one_that_serves_others() -> 
         let to = web.frontend(V4);
         await_serving(&lab[A2], to, &[B2])?;
         web.set_backends(&[B1, B2])?;
-        patiently("the set", || Ok(ensure!(in_kernel(lab, to, "TCP")? == [B1, B2])))?;
+        patiently("the set", || {
+            ensure!(in_kernel(lab, to, "TCP")? == [B1, B2]);
+            Ok(())
+        })?;
         let bound_to_b1 = (50..70).find_map(|host| {
             let pod = lab.pod(&format!("client-{host}"), host, json!({})).ok()?;
             traffic::expect_backends(&pod, to, &[B1]).ok().map(|()| pod)

@@ -269,6 +269,9 @@ fn a_new_pod_is_not_charged_for_one_that_left_before_it_was_judged() -> Result<(
         afflict(&lab[B1], &format!("ip saddr {} drop", NodeA.address(V4)))?;
         let new = Endpoint(B1, json!({"targetRef": {"kind": "Pod", "name": "new", "uid": "new"}}));
         web.set_backends(&[A2.into(), new])?;
-        throughout("a clean slate", seconds(2), || Ok(ensure!(outliers(lab, "web")?.is_empty())))
+        throughout("a clean slate", seconds(2), || {
+            ensure!(outliers(lab, "web")?.is_empty());
+            Ok(())
+        })
     })
 }

@@ -136,7 +136,10 @@ fn a_dead_dns_pod_is_avoided_for_the_node_and_for_outside_clients() -> Result<()
         let _servers = (lab.start_coredns(B1)?, lab.start_coredns(B2)?);
         let service = lab.dns_service(&[B1, B2])?;
         let inside = service.port(V4, dns::PORT);
-        patiently("the set", || Ok(ensure!(in_kernel(lab, inside, "UDP")? == [B1, B2])))?;
+        patiently("the set", || {
+            ensure!(in_kernel(lab, inside, "UDP")? == [B1, B2]);
+            Ok(())
+        })?;
         for (from, to) in [(Outside, service.node_port(NodeA, V4)), (NodeA, inside)] {
             let look_up = || dns::look_up(&lab[from], to);
             (0..20).try_for_each(|_| look_up())?;
@@ -169,7 +172,10 @@ fn datagrams_that_a_server_ignores_cost_it_neither_its_sessions_nor_its_load_bal
         steadily(
             interval(),
             || traffic::ask_connected(&quiet, to),
-            |_| Ok(thread::sleep(seconds(1))),
+            |_| {
+                thread::sleep(seconds(1));
+                Ok(())
+            },
         )?;
         afflict(&lab[A2], "udp length 108 drop")?;
         let chatter = || {

@@ -330,7 +330,8 @@ fn a_program_that_keeps_going_first_on_a_pods_interface_costs_no_rebuild() -> Re
         assert_eq!(installs()?, before);
         has(&agent.log(), "mended less and less often")?;
         patiently("the last repair", || {
-            Ok(ensure!(!agent.probe("/healthz")?.body.contains("less often")))
+            ensure!(!agent.probe("/healthz")?.body.contains("less often"));
+            Ok(())
         })?;
         reaches(lab, &web, &[B1])
     })

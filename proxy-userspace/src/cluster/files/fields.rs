@@ -50,6 +50,7 @@ pub const SLICE: &[Section] = &[
     section(".ports", &["name", "protocol", "port"], &["appProtocol"]),
     section(".endpoints", &["addresses", "conditions", "nodeName", "hints", "targetRef"], &["hostname", "zone", "deprecatedTopology"]),
     section(".endpoints.conditions", &["ready", "serving", "terminating"], &[]),
+    section(".endpoints.targetRef", &[], &["apiVersion", "kind", "namespace", "name", "uid", "resourceVersion", "fieldPath"]),
     section(".endpoints.hints", &["forZones", "forNodes"], &[]),
     section(".endpoints.hints.forZones", &["name"], &[]),
     section(".endpoints.hints.forNodes", &["name"], &[]),
@@ -100,17 +101,27 @@ fn search(
 }
 
 fn remedy(key: &str, section: &Section, sections: &[Section]) -> Option<String> {
-    /// The edits that make it `field`, if they are few for its length.
-    fn slips(key: &str, field: &str) -> Option<usize> {
-        let most = (field.len() / 4).min(2);
-        let edits = || strsim::osa_distance(&key.to_lowercase(), &field.to_lowercase());
-        (key.len().abs_diff(field.len()) <= most).then(edits).filter(|&it| it <= most)
-    }
-    let home = sections.iter().find(|it| key != "name" && it.read.contains(&key));
-    let misplaced = home.map(|home| match home.path.get(1..) {
-        Some(path) => format!("it belongs under {path}"),
-        None => "it belongs at the top of the object".into(),
+    let key = key.replace(['_', '-'], "").to_lowercase();
+    let fields = sections.iter().flat_map(|home| home.read.iter().map(move |field| (home, *field)));
+    let candidates = fields.filter_map(|(home, field)| {
+        let is_elsewhere = home.path != section.path;
+        // Anything may have a name.
+        let slips = slips(&key, field).filter(|_| !(is_elsewhere && field == "name"))?;
+        Some((slips, is_elsewhere, home.path, field))
     });
-    let nearest = section.read.iter().filter_map(|field| Some((slips(key, field)?, field))).min();
-    misplaced.or(nearest.map(|(_, field)| format!("write {field}")))
+    candidates.min().map(|(_, is_elsewhere, home, field)| match home.get(1..) {
+        _ if !is_elsewhere => format!("write {field}"),
+        Some(home) => format!("{field} belongs under {home}"),
+        None => format!("{field} belongs at the top of the object"),
+    })
+}
+
+/// The edits that turn a lower-case `key` into `field`, if they are few for its length.
+fn slips(key: &str, field: &str) -> Option<usize> {
+    let (field, most) = (field.to_lowercase(), (field.len() / 4).min(2));
+    if key.len() >= 10 && field.len() > key.len() && field.ends_with(key) {
+        return Some(most);
+    }
+    let edits = || strsim::osa_distance(key, &field);
+    (key.len().abs_diff(field.len()) <= most).then(edits).filter(|&it| it <= most)
 }

@@ -1,6 +1,7 @@
 //! Services and slices from a file or folder, in place of the API server.
 
 mod compact;
+mod defaults;
 mod fields;
 pub mod lines;
 mod manifest;

@@ -18,6 +18,19 @@ pub fn other_kind(kind: &str) -> Result<(), String> {
     }
 }
 
+/// For an object that is not read.
+pub fn other_version(kind: &str, version: &str) -> Result<(), String> {
+    let meant = match kind {
+        "List" | "ServiceList" | "EndpointSliceList" => {
+            return Err("this list is inside another; move its items up".into());
+        }
+        "Service" if version.starts_with("core/") => "v1",
+        "EndpointSlice" => "discovery.k8s.io/v1",
+        _ => return Ok(()),
+    };
+    Err(format!("{version:?} is no apiVersion of {kind}; write {meant}"))
+}
+
 pub fn service(object: &Value) -> Result<(), String> {
     let spec = &object["spec"];
     names(object)?;

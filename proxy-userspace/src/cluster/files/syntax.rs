@@ -140,7 +140,7 @@ fn yaml(text: &str) -> Result<Vec<Document<'static>>, Flaw> {
         with_snippet: false,
         non_finite_float_policy: NonFiniteFloatPolicy::AsString,
 
-        budget: budget! { max_depth: MAX_DEPTH, max_documents: MAX_DOCUMENTS, max_events: 2 * most, max_nodes: most, enforce_alias_anchor_ratio: false },
+        budget: budget! { max_depth: MAX_DEPTH, max_documents: MAX_DOCUMENTS, max_events: 2 * most, max_nodes: most, max_total_scalar_bytes: 2 * most, enforce_alias_anchor_ratio: false },
     };
     let documents: Vec<Spanned<Compact>> =
         serde_saphyr::from_str_multiple_with_options(text, options).map_err(|error| Flaw {

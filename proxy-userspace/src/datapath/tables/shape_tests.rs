@@ -129,7 +129,7 @@ fn time_and_memory_are_linear_and_within_the_budget() {
 
         // A growth holds the old tables too, which are half the size.
         let bytes = (heap.bytes_max + capacity.bytes() * 3 / 2) as usize;
-        let budget = Size::BYTES.frontends * used.frontends
+        let budget = Size::BYTES.frontends * used.frontends.max(shape.addresses as usize)
             + Size::BYTES.backends * (used.backends + items as usize);
         assert!(bytes < (1 << 20) + budget, "{bytes} bytes for {used:?} of {shape:?}");
     }

@@ -11,7 +11,10 @@ use std::{
 use anyhow::Result;
 use arc_swap::ArcSwap;
 
-use super::{TcHooks, TcReport, programs};
+use super::{
+    hooks::{TcHooks, TcReport},
+    point::programs,
+};
 use crate::{
     datapath::bpf::{pins::PinDir, program::Programs},
     host::{network::NetnsId, topology::Topology},
@@ -29,7 +32,7 @@ struct State {
 }
 
 impl SharedTcHooks {
-    pub(in crate::datapath) fn new(hooks: TcHooks, pins: PinDir, topology: Topology) -> Self {
+    pub fn new(hooks: TcHooks, pins: PinDir, topology: Topology) -> Self {
         let (topology, hooks) = (ArcSwap::from_pointee(topology), Mutex::new((hooks, None)));
         Self(State { pins, topology, started: ArcSwap::default(), hooks }.into())
     }
@@ -38,7 +41,7 @@ impl SharedTcHooks {
         self.0.hooks.lock().unwrap_or_else(PoisonError::into_inner)
     }
 
-    pub(in crate::datapath) fn set_topology(&self, topology: Topology) {
+    pub fn set_topology(&self, topology: Topology) {
         self.0.topology.store(topology.into());
     }
 
@@ -49,7 +52,7 @@ impl SharedTcHooks {
 
     /// Has the hooks run the programs of datapath `number` from now on. With a `budget`, moves them
     /// at once, so that no other round takes that for a repair.
-    pub(in crate::datapath) fn switch_to(&self, number: u64, budget: Option<Duration>) {
+    pub fn switch_to(&self, number: u64, budget: Option<Duration>) {
         let mut locked = self.lock();
         locked.1 = Some(Programs::open(self.0.pins.programs(number), programs()));
         budget.into_iter().for_each(|budget| drop(self.mend_locked(&mut locked, budget)));
@@ -73,7 +76,7 @@ impl SharedTcHooks {
     }
 
     /// Leaves it to the next check if the other thread has the hooks for more than a moment.
-    pub(in crate::datapath) fn restore_pins(&self) -> Result<usize> {
+    pub fn restore_pins(&self) -> Result<usize> {
         for _ in 0..3 {
             if let Ok(mut locked) = self.0.hooks.try_lock() {
                 return locked.0.restore_pins(&self.0.pins);
