@@ -14,6 +14,7 @@ pub fn other_kind(kind: &str) -> Result<(), String> {
         .find(|it| it.eq_ignore_ascii_case(letters))
     {
         Some(meant) if meant != kind => Err(format!("{kind:?} is no kind; write {meant}")),
+        _ if !kind.is_ascii() => Err(format!("{kind:?} is no kind; write it in ASCII letters")),
         _ => Ok(()),
     }
 }

@@ -106,6 +106,7 @@ fn an_error_gives_its_line_and_cause() {
         ),
         (format!("kind: List\nItems:\n{}", as_item(SERVICE)), "1:", "no `items`"),
         ("kind: List\nitems: [{kind: List}]".into(), "2:", "inside another"),
+        (SERVICE.replace("Service", "Ｓｅｒｖｉｃｅ"), "1:", "ASCII"),
         (SERVICE.replace("v1", "core/v1"), "1:", "write v1"),
         (format!("apiVersion: discovery.k8.io/v1\n{SLICE}"), "1:", "write discovery.k8s.io/v1"),
         (
