@@ -58,6 +58,22 @@ fn dropped(counter: Counter) -> Fate {
     Fate::Dropped
 }
 
+// These two are asked where they are needed. On Linux 5.10 and 6.1, an answer that is kept across
+// `exact_set` is lost, and the packet is passed.
+
+#[inline(always)]
+fn leaves_node(ctx: &PacketContext) -> bool {
+    words::load(&ctx.interface.flags) & Interface::POD == 0
+}
+
+#[inline(never)]
+fn leaves_for_cluster_ip(ctx: &PacketContext) -> bool {
+    let to = &ctx.packet.tuple.destination;
+    leaves_node(ctx)
+        && maps::settings().is_some_and(|it| it.may_be_cluster_ip(to))
+        && maps::address_in_subnet(SubnetKey::SERVICES, to).is_some()
+}
+
 /// For a packet at egress that nothing has translated. `was_kube_proxys` if netfilter should have.
 #[inline(never)]
 pub fn judge_leaving(ctx: &PacketContext, was_kube_proxys: bool) -> Fate {
@@ -68,12 +84,8 @@ pub fn judge_leaving(ctx: &PacketContext, was_kube_proxys: bool) -> Fate {
     if was_kube_proxys {
         return Fate::Refused;
     }
-    let leaves_node = !ctx.interface.has(Interface::POD);
-    let is_cluster_ip = leaves_node
-        && maps::settings().is_some_and(|it| it.may_be_cluster_ip(to))
-        && maps::address_in_subnet(SubnetKey::SERVICES, to).is_some();
     let Some(set) = exact_set(ctx).filter(|_| packet.may_open_flow()) else {
-        return match is_cluster_ip {
+        return match leaves_for_cluster_ip(ctx) {
             true if maps::has_frontends(to) => Fate::Refused,
             // Other TCP may be a reply to a machine that has this address.
             true if packet.may_open_flow() => dropped(Counter::Dropped),
@@ -89,10 +101,10 @@ pub fn judge_leaving(ctx: &PacketContext, was_kube_proxys: bool) -> Fate {
         return dropped(Counter::Dropped);
     }
     match set.eligible().count {
-        _ if !leaves_node => Fate::Passed,
+        _ if !leaves_node(ctx) => Fate::Passed,
         0 if set.policy().served_somewhere == 0 => Fate::Refused,
         0 => dropped(Counter::Dropped),
-        _ if is_cluster_ip => dropped(Counter::Bypassed),
+        _ if leaves_for_cluster_ip(ctx) => dropped(Counter::Bypassed),
         // The load balancer itself may serve it.
         _ => {
             maps::count(Counter::Bypassed);
