@@ -29,7 +29,7 @@ groups:
           summary: "socklb on {{ $labels.node }} fails its {{ $labels.check }} check, and may serve old Services."
 
       # The median is the majority's digest. While there is no majority, this has no samples.
-      - record: node:socklb_in_majority:bool
+      - record: node:has_majority_digest:bool
         expr: |
           ((socklb_cluster_digest != 0) == bool scalar(quantile(0.5, socklb_cluster_digest != 0)))
             and on () (
@@ -40,10 +40,10 @@ groups:
       # For a quiet cluster, a busy one, and one that changes between any two scrapes.
       - alert: SocklbNodeOutOfSync
         expr: |
-          (node:socklb_in_majority:bool == 0)
+          (node:has_majority_digest:bool == 0)
           or (
-            (max_over_time(node:socklb_in_majority:bool[30m]) == 0)
-              and (count_over_time(node:socklb_in_majority:bool[30m]) >= 10)
+            (max_over_time(node:has_majority_digest:bool[30m]) == 0)
+              and (count_over_time(node:has_majority_digest:bool[30m]) >= 10)
               and socklb_cluster_digest
           ) or (
             (socklb_cluster_digest != 0) and (changes(socklb_cluster_digest[5m]) == 0)
