@@ -74,7 +74,7 @@ fn many_addresses_ports_and_endpoints_do_not_hold_up_other_services() -> Result<
         store(lab, json!({"ports": ports(100), "externalIPs": external}), json!({}), &slices)?;
         await_metric(&agent, FRONTENDS, |count| count > 100_000.0)?;
         await_metric(&agent, "socklb_table_entries{table=\"backends\"}", |count| count >= 1e6)?;
-        // Hashing and auditing each frontend's set took 47 s.
+        // Loose enough for a busy machine, and far below the cost of hashing each frontend's set.
         ensure!(another_service_follows(lab, &agent, slices[0].clone())? < seconds(15));
         Ok(())
     })

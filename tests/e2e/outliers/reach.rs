@@ -150,6 +150,7 @@ fn a_dead_pod_network_trips_it_and_a_dead_service_node_or_tenant_does_not() -> R
             stays_green(&agent)
         })?;
         ensure!(agent.log().matches("health: reach").count() == 2);
+        has(&agent.log(), "WARN health: reach")?;
         Ok(())
     })
 }
