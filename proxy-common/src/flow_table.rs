@@ -114,6 +114,8 @@ pub enum Task {
     Move,
     /// Adds [`Chore::flow`], and counts it if its keys were free.
     Import,
+    /// Changes nothing, and copies open flows into a [`FlowPage`].
+    List,
 }
 
 /// What a slot was found to hold.
@@ -159,4 +161,32 @@ impl Chore {
     pub const SLOTS: u32 = 256;
     /// What the program returns, unless a map of the table is missing or an import finds no room.
     pub const DONE: u32 = 0;
+}
+
+/// The frame for [`Task::List`]. Only with CAP_SYS_ADMIN could a command open the table's own maps.
+#[derive(Clone, Copy, FromBytes, Immutable, IntoBytes)]
+#[repr(C)]
+pub struct FlowPage {
+    pub chore: Chore,
+    pub flows: [Flow; Self::FLOWS],
+}
+
+impl FlowPage {
+    /// Linux 5.10 runs a program only on a frame that fits a page.
+    pub const FLOWS: usize = 20;
+
+    /// What the program leaves in [`Chore::tallies`].
+    #[inline(always)]
+    pub fn answer(visited: u32, listed: u32) -> u64 {
+        u64::from(visited) << 32 | u64::from(listed)
+    }
+
+    /// How many slots the program has visited.
+    pub fn visited(&self) -> u32 {
+        (self.chore.tallies >> 32) as u32
+    }
+
+    pub fn listed(&self) -> &[Flow] {
+        self.flows.get(..self.chore.tallies as u32 as usize).unwrap_or_default()
+    }
 }

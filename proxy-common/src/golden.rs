@@ -160,6 +160,10 @@ fn counters_and_traces_keep_version_1() {
         frontend: 0..24, backend: 24..48, client: 48..64, service_port: 64..72, origin: 72..76,
         client_port: 76..78, outcome: 78..80,
     });
+    assert_layout!(Caller, 32, { netns_cookie: 0..8, cgroup: 8..16, command: 16..32 });
+    assert_layout!(TraceSubject, 32, { other_address: 0..16, netns_cookie: 16..24, cgroup: 24..32 });
+    assert_layout!(TrafficKey, 32, { service_port: 0..8, backend: 8..32 });
+    assert_layout!(Traffic, 72, { connections: 0..8, failures: 8..56, made_ns: 56..64, used_ns: 64..72 });
     let counters = [
         "translated",
         "refused",
@@ -177,6 +181,7 @@ fn counters_and_traces_keep_version_1() {
     use Outcome::*;
     let outcomes = [Translated, Refused, NoBackend, OutsideSourceRanges, Deferred];
     assert_eq!(outcomes.map(|it| it as u16), [0, 1, 2, 3, 4]);
+    assert!((0..).zip(Outcome::ALL).all(|(code, outcome)| outcome as u16 == code));
 }
 
 #[test]

@@ -25,6 +25,7 @@ mod tables;
 mod tests;
 mod timeouts;
 mod trace;
+mod traffic;
 
 pub use address::{Address, AddressRange, Family, SocketAddress};
 pub use affinity::{Affinity, AffinityKey};
@@ -32,7 +33,9 @@ pub use backend_stats::{Attempt, BackendKey, BackendStats, Clients, OutlierDetec
 pub use connection::{Connection, Phase, Segment, Sender, Side};
 pub use counter::Counter;
 pub use flow::{Direction, Flow, FlowKey, FragmentKey, FragmentRoute, Leg, Tuple};
-pub use flow_table::{Chore, FlowControl, FlowSlot, Handover, SlotId, TableShape, Tally, Task};
+pub use flow_table::{
+    Chore, FlowControl, FlowPage, FlowSlot, Handover, SlotId, TableShape, Tally, Task,
+};
 pub use flow_v1::FlowV1;
 pub use node::{HealthPort, Interface, NatSettings, SubnetKey};
 pub use path::{Path, PodKey, PodRecord, ServiceOptions, Sighting};
@@ -40,4 +43,5 @@ pub use prefilter::{FlowBucket, FrontendBit};
 pub use socket::{ConnectedUdp, Host, Peer, PeerSlot, Route, Routes};
 pub use tables::{Backend, Frontend, LAYOUT_VERSION, Policy, Protocol, Run, Set, State};
 pub use timeouts::{Timeout, Timeouts};
-pub use trace::{Decision, Outcome, Tracer};
+pub use trace::{Caller, Decision, Outcome, TraceSubject, Tracer};
+pub use traffic::{Failure, Traffic, TrafficKey};

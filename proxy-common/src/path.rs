@@ -39,6 +39,8 @@ pub struct PodKey {
 impl PodKey {
     /// Each pod has up to two keys.
     pub const CAPACITY: usize = 4096;
+    /// How deep a pod's cgroup may lie. Enough for a cluster that itself runs in a pod.
+    pub const CGROUP_LEVELS: i32 = 12;
 
     #[inline(always)]
     pub fn of_namespace(netns_cookie: u64) -> Self {

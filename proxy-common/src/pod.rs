@@ -10,9 +10,10 @@ use crate::{
     flow_v1::FlowV1,
     node::{HealthPort, Interface, NatSettings, SubnetKey},
     path::{PodKey, PodRecord, ServiceOptions},
-    socket::{ConnectedUdp, Host, Peer},
+    socket::{ConnectedUdp, Host, Peer, PeerSlot, Routes},
     tables::{Frontend, Set, State},
-    trace::Tracer,
+    trace::{TraceSubject, Tracer},
+    traffic::{Traffic, TrafficKey},
 };
 
 const fn assert_plain<T: FromBytes + IntoBytes>() {}
@@ -29,3 +30,4 @@ plain_old_data!(Address, Frontend, HealthPort, Interface, Set, SocketAddress, St
 plain_old_data!(ConnectedUdp, Host, NatSettings, Peer, SubnetKey, Tracer);
 plain_old_data!(BackendKey, BackendStats, PodKey, PodRecord, ServiceOptions);
 plain_old_data!(FlowControl, FlowSlot, FlowV1, Tuple);
+plain_old_data!(PeerSlot, Routes, TraceSubject, Traffic, TrafficKey);

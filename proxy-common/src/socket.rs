@@ -48,7 +48,7 @@ impl ConnectedUdp {
 }
 
 /// The frontends that an unconnected UDP socket has sent to. Kept in the socket's own storage.
-#[derive(FromBytes, Immutable, IntoBytes)]
+#[derive(Clone, Copy, FromBytes, Immutable, IntoBytes)]
 #[repr(C)]
 pub struct Routes {
     /// Counts sends, to order the routes by use.

@@ -20,6 +20,8 @@ pub enum Protocol {
 }
 
 impl Protocol {
+    pub const ALL: [Self; 2] = [Self::Tcp, Self::Udp];
+
     pub fn as_str(self) -> &'static str {
         match self {
             Self::Tcp => "TCP",
@@ -76,6 +78,11 @@ impl Frontend {
     #[inline(always)]
     pub const fn is_udp(&self) -> bool {
         self.protocol == Protocol::Udp as u16
+    }
+
+    #[inline(always)]
+    pub const fn protocol(&self) -> Protocol {
+        if self.is_udp() { Protocol::Udp } else { Protocol::Tcp }
     }
 
     /// What a client puts in its `sockaddr`.

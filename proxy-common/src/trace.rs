@@ -16,7 +16,8 @@ pub struct Tracer {
     pub until_ns: u64,
     /// Only decisions with this frontend, backend or client, unless it is all zeros.
     pub address: Address,
-    /// Only those for this [`crate::Set::service`], unless it is 0.
+    /// Only those for this [`crate::Set::service`], unless it is 0. The address then applies only to
+    /// packets that are for no Service.
     pub service: u64,
     /// Likewise with this port.
     pub port: u32,
@@ -26,39 +27,105 @@ pub struct Tracer {
     pub missed: u64,
 }
 
+/// The one element of `trace_subject`: what else counts as the [`Tracer`]'s address. Zeros match nothing.
+#[derive(Clone, Copy, FromBytes, Immutable, IntoBytes)]
+#[repr(C)]
+pub struct TraceSubject {
+    pub other_address: Address,
+    /// A pod's sockets have no address yet when they are translated, so they are known by these.
+    pub netns_cookie: u64,
+    pub cgroup: u64,
+}
+
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 #[repr(u16)]
 pub enum Outcome {
     Translated,
+    /// There is no backend, and the client is told.
     Refused,
     /// There is no backend, and the client is not told.
     NoBackend,
     OutsideSourceRanges,
     /// The socket hook leaves it to the packet path.
     Deferred,
+    BackendRefused,
+    /// An ICMP error came for it.
+    Unreachable,
+    /// Its SYN is sent again.
+    TimedOut,
+    /// Its client gave up before that.
+    Abandoned,
+    FlowsFull,
+    PortsExhausted,
+    RewriteFailed,
+    /// Another CPU held its flow for too long, or ended it.
+    Contended,
+    /// One of its later fragments came before the first.
+    Reordered,
+    /// It was leaving for a ClusterIP, and no hook had balanced it.
+    Bypassed,
+    /// A segment of a connection that this node does not have.
+    NotOpen,
+    /// For a port that its ClusterIP does not have.
+    UnknownPort,
+    /// For a ClusterIP that no Service has.
+    UnknownAddress,
 }
 
 impl Outcome {
-    pub const ALL: [Self; 5] = [
+    pub const ALL: [Self; 18] = [
         Self::Translated,
         Self::Refused,
         Self::NoBackend,
         Self::OutsideSourceRanges,
         Self::Deferred,
+        Self::BackendRefused,
+        Self::Unreachable,
+        Self::TimedOut,
+        Self::Abandoned,
+        Self::FlowsFull,
+        Self::PortsExhausted,
+        Self::RewriteFailed,
+        Self::Contended,
+        Self::Reordered,
+        Self::Bypassed,
+        Self::NotOpen,
+        Self::UnknownPort,
+        Self::UnknownAddress,
     ];
 }
 
+/// An element of the ring buffer `traces`. A socket hook's is followed by its [`Caller`].
 #[derive(Clone, Copy, FromBytes, Immutable, IntoBytes)]
 #[repr(C)]
 pub struct Decision {
     pub frontend: Frontend,
     pub backend: Backend,
-    /// On the packet path.
+    /// Zeros for a socket that has no address yet.
     pub client: Address,
     pub service_port: u64,
-    /// The interface on the packet path, and the process on the socket path.
+    /// With no `client`, the process. Otherwise the interface, or 0 for a translated socket.
     pub origin: u32,
-    /// 0 on the socket path.
     pub client_port: u16,
     pub outcome: u16,
+}
+
+impl Decision {
+    /// Whether `backend` means anything.
+    #[inline(always)]
+    pub fn has_backend(&self) -> bool {
+        self.outcome == Outcome::Translated as u16
+            || (Outcome::BackendRefused as u16..=Outcome::Reordered as u16).contains(&self.outcome)
+    }
+}
+
+/// Who made a system call.
+#[derive(Clone, Copy, FromBytes, Immutable, IntoBytes)]
+#[repr(C)]
+pub struct Caller {
+    /// The socket's.
+    pub netns_cookie: u64,
+    pub cgroup: u64,
+    /// The thread's name, with zeros after it.
+    pub command: [u8; 16],
 }

@@ -10,7 +10,7 @@ mod observe;
 mod packet;
 mod select;
 mod socket;
-mod trace;
+mod watch;
 mod words;
 
 #[panic_handler]

@@ -9,16 +9,14 @@ use core::{
 use aya_ebpf::{
     bindings::{BPF_F_MMAPABLE, BPF_F_NO_PREALLOC},
     btf_maps::{
-        Array, ArrayOfMaps, HashMap, LpmTrie, LruHashMap, PerCpuArray, RingBuf, SkStorage,
-        lpm_trie::Key,
+        Array, ArrayOfMaps, HashMap, LpmTrie, LruHashMap, PerCpuArray, SkStorage, lpm_trie::Key,
     },
     macros::btf_map,
 };
 use proxy_common::{
-    Address, Affinity, AffinityKey, Backend, ConnectedUdp, Counter, Decision, FragmentKey,
-    FragmentRoute, Frontend, FrontendBit, HealthPort, Host, Interface, NatSettings,
-    OutlierDetection, Path, Peer, PeerSlot, Policy, Routes, Run, ServiceOptions, Set, State,
-    SubnetKey, Tracer, Tuple,
+    Address, Affinity, AffinityKey, Backend, ConnectedUdp, Counter, FragmentKey, FragmentRoute,
+    Frontend, FrontendBit, HealthPort, Host, Interface, NatSettings, OutlierDetection, Path, Peer,
+    PeerSlot, Policy, Routes, Run, ServiceOptions, Set, State, SubnetKey, Tuple,
 };
 use zerocopy::{FromZeros as _, transmute};
 
@@ -75,10 +73,6 @@ pub static udp_sockets: HashMap<u64, ConnectedUdp, { ConnectedUdp::CAPACITY }, O
 /// The cookie of the socket that the agent is moving to another backend, or 0.
 #[btf_map]
 pub static rebinding: Array<u64, 1> = Array::new();
-#[btf_map]
-pub static tracer: Array<Tracer, 1> = Array::new();
-#[btf_map]
-pub static traces: RingBuf<Decision, { 128 << 10 }> = RingBuf::new();
 #[btf_map]
 static counters: PerCpuArray<u64, { Counter::SLOTS }> = PerCpuArray::new();
 

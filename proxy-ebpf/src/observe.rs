@@ -8,8 +8,8 @@ use aya_ebpf::{
     macros::btf_map,
 };
 use proxy_common::{
-    Attempt, Backend, BackendKey, BackendStats, Clients, Counter, Frontend, OutlierDetection,
-    PortBit, Protocol,
+    Attempt, Backend, BackendKey, BackendStats, Clients, Counter, Frontend, Outcome,
+    OutlierDetection, PortBit, Protocol,
 };
 use zerocopy::transmute;
 
@@ -52,6 +52,20 @@ pub enum Event {
     Abandoned,
 }
 
+impl Event {
+    /// For those that are a connection's failure.
+    #[inline(always)]
+    pub fn failure(self) -> Option<Outcome> {
+        if self == Self::Refused {
+            Some(Outcome::BackendRefused)
+        } else if self == Self::TimedOut {
+            Some(Outcome::TimedOut)
+        } else {
+            (self == Self::Abandoned).then_some(Outcome::Abandoned)
+        }
+    }
+}
+
 /// A backend, and for UDP the port that its client uses.
 #[derive(Clone, Copy)]
 pub struct Subject<'a> {
@@ -90,8 +104,8 @@ pub fn is_on() -> bool {
 /// `backend` has been chosen for `frontend`. For TCP that is an attempt, and UDP's are seen on the wire.
 #[inline(always)]
 pub fn chosen(frontend: &Frontend, backend: &Backend, client: Clients) {
-    let protocol = if frontend.is_udp() { Protocol::Udp } else { Protocol::Tcp };
-    let [high, low, rest] = Subject { backend, protocol, client_port: 0 }.words();
+    let [high, low, rest] =
+        Subject { backend, protocol: frontend.protocol(), client_port: 0 }.words();
     socklb_chosen(high, low, rest, frontend.port.into(), client.0);
 }
 

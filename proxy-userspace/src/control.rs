@@ -24,7 +24,11 @@ use tokio::{
     time::{sleep, timeout},
 };
 
-use crate::{outliers::OutlierReport, plan::describe::Subject, pod_paths::PodReport};
+use crate::{
+    outliers::OutlierReport,
+    plan::{describe::Subject, endpoints::Scope},
+    pod_paths::PodReport,
+};
 
 const NAME: &str = "socklb/control";
 const PATIENCE: Duration = Duration::from_secs(3);
@@ -36,6 +40,22 @@ pub enum Query {
     Report,
     Directory,
     Accounts(Subject),
+    Endpoints(Scope),
+    /// Answered with [`PodNames`](crate::pod_paths::PodNames).
+    Pods,
+    /// Has the agent ask the API server for this Service now. Answered with a [`Comparison`].
+    Compare(String),
+}
+
+/// How what the agent has of a Service stands to what the API server has.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub enum Comparison {
+    Same,
+    Different,
+    /// With why.
+    Unanswered(String),
+    /// The agent serves files.
+    NoApi,
 }
 
 /// What the agent says of itself.
@@ -77,6 +97,9 @@ pub struct CheckReport {
     pub ok: bool,
     /// It will fail if its cause lasts.
     pub doubtful: bool,
+    /// It passes only because nothing was looked at.
+    #[serde(default)]
+    pub unchecked: bool,
     pub reason: String,
 }
 
@@ -118,6 +141,13 @@ pub fn ask<T: DeserializeOwned>(query: &Query) -> Result<T, Unanswered> {
         io::ErrorKind::WouldBlock | io::ErrorKind::TimedOut => Unanswered::Hung,
         _ => Unanswered::Failed(error.to_string()),
     })
+}
+
+/// For a query that is answered from the plan. The error says why that cannot be had.
+pub fn ask_plan<T: DeserializeOwned>(query: &Query) -> Result<T, String> {
+    ask::<Option<T>>(query)
+        .map_err(|cause| cause.to_string())?
+        .ok_or_else(|| "the agent has not listed the Services yet".into())
 }
 
 /// Answers each of root's queries with the JSON that `answer` gives.

@@ -14,5 +14,6 @@ mod outliers;
 mod plan;
 mod pod_paths;
 mod pollable;
+mod survey;
 mod udp_rebind;
 mod version;

@@ -4,7 +4,7 @@ use std::{
     ffi::CString,
     io,
     os::{
-        fd::{AsRawFd as _, FromRawFd as _, OwnedFd},
+        fd::{AsRawFd as _, BorrowedFd, FromRawFd as _, OwnedFd},
         unix::ffi::OsStrExt as _,
     },
     path::Path,
@@ -69,6 +69,21 @@ pub fn pin(object: &OwnedFd, path: &Path) -> Result<()> {
         ],
     )
     .map(drop)?)
+}
+
+/// The source lines that a program still has, now that the verifier has removed dead code. Each is
+/// an instruction's offset, its file's name and its text as offsets into BTF, and its line and column.
+pub fn lines(program: BorrowedFd<'_>) -> Result<Vec<[u32; 4]>> {
+    const INFO: i32 = 15;
+    /// In `bpf_prog_info`, the words that end in `nr_line_info` and in `line_info_rec_size`.
+    const COUNT: usize = 18;
+    const SIZE: usize = 21;
+    let (mut lines, mut info) = (vec![[0; 4]; 1 << 16], [0; SIZE + 1]);
+    (info[COUNT], info[COUNT + 1]) = (pair(0, lines.len()), lines.as_mut_ptr() as u64);
+    info[SIZE] = pair(0, size_of_val(&lines[0]));
+    call(INFO, &mut [pair(program.as_raw_fd(), size_of_val(&info)), info.as_mut_ptr() as u64])?;
+    lines.truncate((info[COUNT] >> 32) as usize);
+    Ok(lines)
 }
 
 /// The leading words of an array's element.

@@ -53,6 +53,8 @@ pub const SOCKLB_VARIABLE: &str = "SOCKLB_BIN";
 pub const HELPER_VARIABLE: &str = "SOCKLB_LAB_HELPER";
 /// Names the eBPF object to test.
 pub const PROGRAMS_VARIABLE: &str = "SOCKLB_OBJECT";
+/// Names the file of source lines that the verifier keeps outside a guest.
+pub const KEPT_LINES_VARIABLE: &str = "SOCKLB_KEPT_LINES";
 /// Names the directory that `cargo xtask dist` has filled.
 pub const DIST_VARIABLE: &str = "SOCKLB_DIST";
 /// Set to have the tests that are cut short for time run at their whole size.

@@ -97,8 +97,9 @@ impl From<Place> for Endpoint {
 impl Endpoint {
     fn json(&self, family: Family) -> Value {
         let Self(place, more) = self;
+        let pod = Place::PODS.contains(place).then(|| json!({"kind": "Pod", "name": place.name()}));
         with(
-            json!({"addresses": [place.address(family)], "nodeName": place.node().map(Place::name)}),
+            json!({"addresses": [place.address(family)], "nodeName": place.node().map(Place::name), "targetRef": pod}),
             more.clone(),
         )
     }

@@ -30,8 +30,11 @@ use crate::{
     tools::{self, Need},
 };
 
+/// The test that compares a guest's verifier with this machine's.
+const DEAD_CODE: &str = "dead_code";
 /// What `cargo xtask test` has time for: every program at work, and what no newer kernel can show.
-pub const CORE: [&str; 9] = [
+pub const CORE: [&str; 10] = [
+    DEAD_CODE,
     "a_kernel_nfs_mount",
     "an_upgrade_keeps",
     "packets::oracle::",
@@ -43,9 +46,9 @@ pub const CORE: [&str; 9] = [
     "a_low_conntrack_limit",
 ];
 /// For 6.1, which lies between that kernel and most machines' own: a start, and a growth of the flow table.
-pub const SMOKE: [&str; 1] = ["outside_connections_survive_restarts_and_table_growth"];
+pub const SMOKE: [&str; 2] = [DEAD_CODE, "outside_connections_survive_restarts_and_table_growth"];
 /// The other tests that depend most on the kernel. Emulation is too slow for all of them.
-const MORE: [&str; 31] = [
+const MORE: [&str; 33] = [
     "outliers::ejection::",
     "outliers::udp::another",
     "ejections_lapse",
@@ -76,7 +79,9 @@ const MORE: [&str; 31] = [
     "two_sockets_that_want_one_cache_slot",
     "traffic_and_live_state_outlast_the_agent",
     "cleanup_removes",
-    "snapshots::trace",
+    "commands::trace::",
+    "commands::flows::it_lists",
+    "commands::top::it_counts",
 ];
 /// Tests that cannot run in a guest, or not on every kernel.
 const SKIPPED: [(&str, &[Kernel], &str); 3] = [
@@ -208,6 +213,12 @@ impl Boot {
         if chosen(&self.tests, &self.filters)?.contains("gvisor") {
             root.install(&tools::gvisor(), "runsc")?;
         }
+        if chosen(&self.tests, &self.filters)?.contains(DEAD_CODE) {
+            let mut here = Command::new(&self.tests);
+            here.args(["--ignored", DEAD_CODE])
+                .env(lab::KEPT_LINES_VARIABLE, root.0.join("lines"))
+                .read()?;
+        }
         let extensions = env::var_os("XTABLES_LIBDIR").unwrap_or(format!("/{XTABLES}").into());
         root.copy_tree(extensions.as_ref(), XTABLES)?;
         root.copy(&lab.certificate, "apiserver.crt")?;
@@ -226,7 +237,7 @@ impl Boot {
         let case = quoted(&env::var("SOCKLB_CASE").unwrap_or_default());
         let (uplink, certificate) = (guest::UPLINK, guest::CERTIFICATE_VARIABLE);
         let (socklb, helper) = (lab::SOCKLB_VARIABLE, lab::HELPER_VARIABLE);
-        let programs = lab::PROGRAMS_VARIABLE;
+        let (programs, lines) = (lab::PROGRAMS_VARIABLE, lab::KEPT_LINES_VARIABLE);
         // busybox's shell prefers its own `ip` to the one on PATH, so `sh` is wrapped.
         format!(
             r#"printf '#!/bin/busybox sh\nexec busybox sh "$1" "ip() {{ /bin/ip \\"\\$@\\"; }}; tc() {{ /bin/tc \\"\\$@\\"; }}; $2"\n' >/bin/sh
@@ -237,7 +248,7 @@ ulimit -l unlimited
 modprobe -a veth br_netfilter nf_conntrack tun
 /bin/ip link set eth0 name {uplink}
 {certificate}=/apiserver.crt {socklb}=/bin/socklb {helper}=/bin/lab-helper SOCKLB_CASE={case} \
-    {programs}=/programs.o {RELEASES_VARIABLE}=/bin/releases \
+    {programs}=/programs.o {lines}=/lines {RELEASES_VARIABLE}=/bin/releases \
     e2e --test-threads=1 --nocapture --include-ignored --color=never {skips}{filters}
 echo "{VERDICT}$?"
 poweroff -f

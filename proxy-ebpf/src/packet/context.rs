@@ -14,6 +14,8 @@ pub struct PacketContext {
     pub translated: Tuple,
     /// Room for the tuple of its answer.
     pub reply: Tuple,
+    /// The device whose hook it is at.
+    pub device: u32,
     /// In seconds.
     pub now: u32,
     /// The device that the packet should leave by instead, or 0.

@@ -1,8 +1,7 @@
 //! Destination NAT: which packets start a flow, with which backend, and which may go on with theirs.
 
 use proxy_common::{
-    Backend, Counter, Decision, Direction, Flow, FlowKey, Interface, Leg, Outcome, Phase, Run,
-    Tuple,
+    Backend, Counter, Direction, Flow, FlowKey, Interface, Leg, Outcome, Phase, Run, Tuple,
 };
 
 use super::{
@@ -13,7 +12,7 @@ use super::{
         table::{self, Claim},
     },
     context::PacketContext,
-    handshake, ports, refuse,
+    handshake, ports, refuse, report,
     skb::Skb,
     strays,
     wire::{ACK, FIN, RST, SYN},
@@ -22,7 +21,6 @@ use crate::{
     log::Event,
     maps::{self, SharedSet},
     select::{self, Client},
-    trace::trace,
     words,
 };
 
@@ -61,8 +59,7 @@ pub fn keeps(flow: Handle, ctx: &mut PacketContext) -> bool {
         flow.get().generation == generation
     };
     let is_kept = is_settled
-        || (!moves_on(flow.get(), ctx)
-            && revalidate(flow.get(), &ctx.packet.tuple, ctx, generation));
+        || (!moves_on(flow, ctx) && revalidate(flow.get(), &ctx.packet.tuple, ctx, generation));
     if !is_kept {
         flow.retire(expires);
     }
@@ -71,10 +68,10 @@ pub fn keeps(flow: Handle, ctx: &mut PacketContext) -> bool {
 
 /// Whether the packet is a SYN that gets another backend, because its first has not answered.
 #[inline(always)]
-fn moves_on(flow: &mut Flow, ctx: &mut PacketContext) -> bool {
+fn moves_on(flow: Handle, ctx: &mut PacketContext) -> bool {
     let moves = handshake::retried(flow, ctx).is_some_and(|set| eligible(set, ctx).count > 1);
     if moves {
-        ctx.avoided = Backend::new(words::copy(&flow.backend), flow.backend_port);
+        ctx.avoided = Backend::new(words::copy(&flow.get().backend), flow.get().backend_port);
     }
     moves
 }
@@ -123,12 +120,16 @@ pub fn new_flow(skb: Skb, ctx: &mut PacketContext) -> Result<Handle, Action> {
     let generation = maps::generation();
     match choose(skb, ctx) {
         Some(Outcome::Translated) => {}
-        Some(Outcome::Refused) => return Err(refuse::answer(skb, ctx, Direction::Ingress)),
+        Some(Outcome::Refused | Outcome::NotOpen) => {
+            return Err(refuse::answer(skb, ctx, Direction::Ingress));
+        }
         Some(_) => return Err(dropped(Counter::Dropped)),
         None => return Err(Action::Next),
     }
-    let flow = table::allocate(ctx.now)
-        .ok_or_else(|| failed(Event::FlowsFull, &ctx.packet.destination()))?;
+    let Some(flow) = table::allocate(ctx.now) else {
+        report::packet(Outcome::FlowsFull);
+        return Err(failed(Event::FlowsFull, &ctx.packet.destination()));
+    };
     flow.start(ctx, ctx.kind);
     (flow.get().backend, flow.get().backend_port) =
         (words::copy(&ctx.backend.address), ctx.backend.port);
@@ -146,11 +147,17 @@ pub fn new_flow(skb: Skb, ctx: &mut PacketContext) -> Result<Handle, Action> {
         return Ok(flow);
     }
     // Another CPU has opened the flow for a packet of the same socket, so this one follows that.
-    match index::find(&ctx.packet.tuple, Direction::Ingress, ctx.now) {
-        Some((winner, Leg::Request)) => Ok(winner),
-        _ if has_port => Err(dropped(Counter::Dropped)),
-        _ => Err(failed(Event::PortsExhausted, &ctx.packet.destination())),
+    if let Some((winner, Leg::Request)) =
+        index::find(&ctx.packet.tuple, Direction::Ingress, ctx.now)
+    {
+        return Ok(winner);
     }
+    report::packet(if has_port { Outcome::Contended } else { Outcome::PortsExhausted });
+    Err(if has_port {
+        dropped(Counter::Dropped)
+    } else {
+        failed(Event::PortsExhausted, &ctx.packet.destination())
+    })
 }
 
 /// Source port allocation, for the tuple after DNAT.
@@ -203,7 +210,7 @@ fn choose(skb: Skb, ctx: &mut PacketContext) -> Option<Outcome> {
     let outcome = if !select::admits(set.sources(), &ctx.packet.tuple.source) {
         Outcome::OutsideSourceRanges
     } else if cannot_open {
-        Outcome::Refused
+        Outcome::NotOpen
     } else if pick_backend(set, ctx) {
         Outcome::Translated
     } else if set.policy().served_somewhere != 0 {
@@ -211,7 +218,7 @@ fn choose(skb: Skb, ctx: &mut PacketContext) -> Option<Outcome> {
     } else {
         Outcome::Refused
     };
-    trace_choice(skb, ctx, set, outcome);
+    report::packet(outcome);
     Some(outcome)
 }
 
@@ -224,19 +231,6 @@ fn kind(set: SharedSet, ctx: &PacketContext) -> u8 {
         (false, false) => Flow::OUTSIDE,
         (false, true) => Flow::OUTSIDE_KEPT,
     }
-}
-
-#[inline(never)]
-fn trace_choice(skb: Skb, ctx: &PacketContext, set: SharedSet, outcome: Outcome) {
-    trace(|| Decision {
-        frontend: ctx.packet.tuple.frontend(),
-        backend: words::copy(&ctx.backend),
-        client: words::copy(&ctx.packet.tuple.source),
-        service_port: set.service_port(),
-        origin: skb.interface(),
-        client_port: ctx.packet.tuple.source_port,
-        outcome: outcome as u16,
-    });
 }
 
 /// Returns whether there is one.

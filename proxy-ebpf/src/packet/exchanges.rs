@@ -3,13 +3,17 @@
 //!
 //! Each packet is seen once, where it enters the node, and with the backend's and the client's own addresses.
 
-use proxy_common::{Backend, Clients, PortBit, Protocol, Tuple};
+use proxy_common::{Backend, Clients, Outcome, PortBit, Protocol, Tuple};
 
 use super::{
     context::{self, PacketContext},
     parse::{Content, Unreachable},
+    report,
 };
-use crate::observe::{self, Event, Subject};
+use crate::{
+    observe::{self, Event, Subject},
+    watch,
+};
 
 /// For a packet that is left as it is, or is about to leave.
 #[inline(always)]
@@ -42,7 +46,7 @@ fn may_matter(ctx: &PacketContext, tuple: &Tuple) -> bool {
 #[unsafe(no_mangle)]
 #[inline(never)]
 extern "C" fn socklb_see_exchange(is_translated: u64) -> u64 {
-    let Some(ctx) = context::current().filter(|_| observe::is_on()) else { return 0 };
+    let Some(ctx) = context::current() else { return 0 };
     let tuple = if is_translated != 0 { &ctx.translated } else { &ctx.packet.tuple };
     let (source_port, destination_port) = (tuple.source_port, tuple.destination_port);
     if observe::is_set(PortBit::of_probe(source_port))
@@ -52,6 +56,16 @@ extern "C" fn socklb_see_exchange(is_translated: u64) -> u64 {
     }
     let protocol = if ctx.packet.is_tcp() { Protocol::Tcp } else { Protocol::Udp };
     let is_datagram = ctx.packet.content == Content::Transport;
+    let backend = &Backend::new(tuple.source, source_port);
+    let is_refusal = ctx.packet.unreachable == Unreachable::Port;
+    if !is_datagram && (is_refusal || ctx.packet.unreachable == Unreachable::Host) && watch::is_on()
+    {
+        let outcome = if is_refusal { Outcome::BackendRefused } else { Outcome::Unreachable };
+        report::error(ctx, backend, &Backend::new(tuple.destination, destination_port), outcome);
+    }
+    if !observe::is_on() {
+        return 0;
+    }
     if is_datagram && observe::is_set(PortBit::of_backend(destination_port)) {
         let client = Clients::at(&tuple.source);
         let backend = &Backend::new(tuple.destination, destination_port);
@@ -64,7 +78,6 @@ extern "C" fn socklb_see_exchange(is_translated: u64) -> u64 {
         _ => return 0,
     };
     let client = Clients::at(&tuple.destination);
-    let backend = &Backend::new(tuple.source, source_port);
     Subject { backend, protocol, client_port: 0 }.saw(event, client);
     0
 }

@@ -19,25 +19,31 @@ fn key(ip: &Ip, direction: Direction) -> FragmentKey {
     FragmentKey { source, destination, id, protocol: protocol.into(), direction: direction as u16 }
 }
 
+/// A later fragment has gone on untranslated.
+pub struct Overtaken;
+
 /// For a first fragment.
 #[inline(never)]
-pub fn remember(ctx: &PacketContext, direction: Direction) {
+pub fn remember(ctx: &PacketContext, direction: Direction) -> Result<(), Overtaken> {
     let key = key(&ctx.packet.ip, direction);
     if ctx.translated == ctx.packet.tuple {
         // The id may have been a translated datagram's before.
         let _ = maps::fragments.remove(key);
-        return;
+        return Ok(());
     }
     let note = FragmentKey { direction: OVERTAKEN, ..key };
-    if direction == Direction::Ingress && route(&note, ctx.now).is_some() {
-        maps::count(Counter::Reordered);
-    }
+    let is_overtaken = direction == Direction::Ingress && route(&note, ctx.now).is_some();
     let (source, destination) = (ctx.translated.source, ctx.translated.destination);
     let route =
         FragmentRoute { source, destination, expires: ctx.now + SECONDS, redirect: ctx.redirect };
     if maps::fragments.insert(key, route, BPF_ANY.into()).is_err() {
         maps::count(Counter::Forgotten);
     }
+    if is_overtaken {
+        maps::count(Counter::Reordered);
+        return Err(Overtaken);
+    }
+    Ok(())
 }
 
 /// Sets the fragment's new addresses, if its datagram has any.

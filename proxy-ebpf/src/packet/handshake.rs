@@ -1,8 +1,8 @@
-//! Observes the handshakes of TCP flows for outlier detection.
+//! Observes the handshakes of TCP flows, for outlier detection and whoever watches.
 
 use proxy_common::{Backend, Clients, Flow, Phase};
 
-use super::context::PacketContext;
+use super::{conntrack::slot::Handle, context::PacketContext, report};
 use crate::{
     maps::SharedSet,
     observe::{self, Event, Subject},
@@ -17,9 +17,16 @@ fn client(flow: &Flow) -> Clients {
 
 /// A flow for no Service has no `service_port`.
 #[inline(always)]
-fn saw(flow: &Flow, event: Event) {
-    if flow.service_port != 0 && observe::is_on() {
+fn saw(handle: Handle, event: Event) {
+    let flow = handle.get();
+    if flow.service_port == 0 {
+        return;
+    }
+    if observe::is_on() {
         Subject::tcp(&Backend::new(flow.backend, flow.backend_port)).saw(event, client(flow));
+    }
+    if let Some(failure) = event.failure() {
+        report::flow(handle, failure);
     }
 }
 
@@ -34,8 +41,8 @@ pub fn opened(flow: &Flow, ctx: &PacketContext) {
 
 /// A flow that was in SYN_SENT has had a segment from its backend.
 #[inline(always)]
-pub fn replied(flow: &Flow) {
-    match flow.state.phase {
+pub fn replied(flow: Handle) {
+    match flow.get().state.phase {
         Phase::SYN_RECEIVED => saw(flow, Event::Answered),
         Phase::CLOSE => saw(flow, Event::Refused),
         _ => {}
@@ -45,12 +52,13 @@ pub fn replied(flow: &Flow) {
 /// For a SYN that has found its flow. If it is sent again for want of an answer, returns the set in
 /// which it may try another backend. One lost SYN must not cost a client its affinity.
 #[inline(never)]
-pub fn retried(flow: &mut Flow, ctx: &PacketContext) -> Option<SharedSet> {
+pub fn retried(handle: Handle, ctx: &PacketContext) -> Option<SharedSet> {
+    let flow = handle.get();
     // Clients wait a second, so a SYN in the same second is a duplicate.
     if flow.state.phase != Phase::SYN_SENT || flow.state.opened == ctx.now {
         return None;
     }
-    saw(flow, if flow.has_timed_out == 0 { Event::TimedOut } else { Event::Repeated });
+    saw(handle, if flow.has_timed_out == 0 { Event::TimedOut } else { Event::Repeated });
     flow.has_timed_out = 1;
     // Each move abandons an answer that may only be slow.
     if flow.has_moved != 0 {

@@ -5,6 +5,7 @@ use proxy_common::{Flow, Leg, Side};
 use super::{
     conntrack::{slot::Handle, state},
     context::PacketContext,
+    handshake,
     parse::Content,
     skb::Skb,
 };
@@ -20,7 +21,9 @@ pub fn track(skb: Skb, flow: Handle, leg: Leg, ctx: &mut PacketContext) {
     {
         let from =
             if matches!(leg, Leg::Request | Leg::Forward) { Side::Client } else { Side::Backend };
-        state::track(skb, flow, from, ctx);
+        if state::track(skb, flow, from, ctx) {
+            handshake::replied(flow);
+        }
     }
     words::clear_result();
 }

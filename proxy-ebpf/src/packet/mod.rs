@@ -21,6 +21,7 @@ mod parse;
 mod ports;
 mod prefilter;
 mod refuse;
+mod report;
 mod rewrite;
 mod skb;
 mod snat;
@@ -29,7 +30,7 @@ mod strays;
 mod wire;
 
 use aya_ebpf::{macros::classifier, programs::TcContext};
-use proxy_common::{Direction, Flow, Interface, Leg};
+use proxy_common::{Direction, Flow, Interface, Leg, Outcome};
 
 use self::{
     action::Action,
@@ -79,7 +80,7 @@ fn begin(skb: Skb, direction: Direction) -> Option<&'static mut PacketContext> {
         return None;
     }
     ctx.now = ctx.cache.seconds();
-    ctx.redirect = 0;
+    (ctx.device, ctx.redirect) = (skb.interface(), 0);
     Some(ctx)
 }
 
@@ -99,8 +100,8 @@ fn handle(skb: Skb, ctx: &mut PacketContext, direction: Direction) -> Action {
     if direction == Direction::Ingress {
         exchanges::see_translated(ctx);
     }
-    if ctx.packet.ip.fragment == Fragment::First {
-        fragments::remember(ctx, direction);
+    if ctx.packet.ip.fragment == Fragment::First && fragments::remember(ctx, direction).is_err() {
+        report_loss(ctx, Outcome::Reordered);
     }
     if ctx.translated == ctx.packet.tuple { Action::Next } else { finish(skb, ctx) }
 }
@@ -108,10 +109,21 @@ fn handle(skb: Skb, ctx: &mut PacketContext, direction: Direction) -> Action {
 #[inline(always)]
 fn finish(skb: Skb, ctx: &mut PacketContext) -> Action {
     match (rewrite::apply(skb, &ctx.packet, &ctx.translated), ctx.redirect) {
-        (false, _) => action::failed(Event::RewriteFailed, &ctx.packet.destination()),
+        (false, _) => {
+            report_loss(ctx, Outcome::RewriteFailed);
+            action::failed(Event::RewriteFailed, &ctx.packet.destination())
+        }
         (true, 0) => Action::Next,
         (true, device) => skb.send_through_neighbour(device),
     }
+}
+
+/// For a packet that has been given its translation.
+#[inline(always)]
+fn report_loss(ctx: &mut PacketContext, outcome: Outcome) {
+    ctx.backend.address = words::copy(&ctx.translated.destination);
+    ctx.backend.port = ctx.translated.destination_port;
+    report::packet(outcome);
 }
 
 #[inline(always)]
@@ -140,8 +152,14 @@ fn egress(skb: Skb, ctx: &mut PacketContext) -> Action {
             (flow, leg)
         }
         found => match strays::judge_leaving(ctx, found.is_some()) {
-            Fate::Refused => return refuse::answer(skb, ctx, Direction::Egress),
-            Fate::Dropped => return Action::Drop,
+            Fate::Refused(outcome) => {
+                report::packet(outcome);
+                return refuse::answer(skb, ctx, Direction::Egress);
+            }
+            Fate::Dropped(outcome) => {
+                report::packet(outcome);
+                return Action::Drop;
+            }
             Fate::Passed => match snat::record_foreign(ctx) {
                 Some(flow) => (flow, Leg::Forward),
                 None => return Action::Next,
@@ -154,7 +172,11 @@ fn egress(skb: Skb, ctx: &mut PacketContext) -> Action {
         return if is_foreign { Action::Next } else { Action::Drop };
     }
     let is_forward = leg == Leg::Forward && ctx.packet.content == Content::Transport;
-    if is_forward && snat::is_needed(flow, ctx) && !snat::assign(skb, flow, ctx) {
+    if is_forward
+        && snat::is_needed(flow, ctx)
+        && let Err(failure) = snat::assign(skb, flow, ctx)
+    {
+        report::flow(flow, failure);
         return Action::Drop;
     }
     legs::translate(flow.get(), leg, ctx);

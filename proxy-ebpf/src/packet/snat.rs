@@ -4,7 +4,7 @@
 //! flow, which is one for no Service, is tracked if it leaves on a port in our range: that reserves
 //! its port, or if we already hold it, translates the flow to another.
 
-use proxy_common::{Address, Counter, Direction, Flow, FlowKey, Interface, Leg};
+use proxy_common::{Address, Counter, Direction, Flow, FlowKey, Interface, Leg, Outcome};
 
 use super::{
     conntrack::{
@@ -57,30 +57,31 @@ pub fn is_needed(flow: Handle, ctx: &PacketContext) -> bool {
         || flow.client == flow.backend
 }
 
-/// Gives the flow its source address and port. A foreign one keeps both if it can. Returns whether
-/// the packet may go on.
+/// Gives the flow its source address and port. A foreign one keeps both if it can. The error is why
+/// the packet may not go on.
 #[inline(always)]
-pub fn assign(skb: Skb, flow: Handle, ctx: &mut PacketContext) -> bool {
+pub fn assign(skb: Skb, flow: Handle, ctx: &mut PacketContext) -> Result<(), Outcome> {
     let is_foreign = flow.get().kind == Flow::FOREIGN;
+    let contended = || {
+        maps::count(Counter::Dropped);
+        Err(Outcome::Contended)
+    };
     if !flow.hold() {
-        if !is_foreign {
-            maps::count(Counter::Dropped);
-        }
-        return is_foreign;
+        return if is_foreign { Ok(()) } else { contended() };
     }
     // Another CPU may have done it, or ended the flow, while we waited.
-    let mut may_go_on = is_forwarded(flow, ctx);
-    if may_go_on && is_needed(flow, ctx) {
+    let mut assigned = if is_forwarded(flow, ctx) { Ok(()) } else { contended() };
+    if assigned.is_ok() && is_needed(flow, ctx) {
         forget(flow);
         if !is_foreign {
             choose_address(skb, flow, ctx);
         }
-        may_go_on = search(skb, flow, ctx);
-    } else if !may_go_on {
-        maps::count(Counter::Dropped);
+        if !search(skb, flow, ctx) {
+            assigned = Err(Outcome::PortsExhausted);
+        }
     }
     flow.release();
-    may_go_on
+    assigned
 }
 
 #[inline(never)]

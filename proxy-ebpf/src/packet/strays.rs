@@ -1,7 +1,7 @@
 //! Packets for a Service that no flow accounts for. Passed on, they would follow the default route,
 //! and their senders would wait in vain.
 
-use proxy_common::{Counter, Interface, SubnetKey};
+use proxy_common::{Counter, Interface, Outcome, SubnetKey};
 
 use super::{conntrack::slot, context::PacketContext, parse::Content, skb::Skb};
 use crate::{
@@ -44,18 +44,19 @@ pub fn needs_replies(ctx: &PacketContext) -> bool {
         && maps::address_in_subnet(SubnetKey::SERVICES, &ctx.packet.tuple.source).is_some()
 }
 
-#[derive(Clone, Copy, PartialEq, Eq)]
+#[derive(Clone, Copy)]
+#[repr(u16)]
 pub enum Fate {
     Passed,
     /// It has been counted.
-    Dropped,
-    Refused,
+    Dropped(Outcome),
+    Refused(Outcome),
 }
 
 #[inline(always)]
-fn dropped(counter: Counter) -> Fate {
-    maps::count(counter);
-    Fate::Dropped
+fn dropped(outcome: Outcome) -> Fate {
+    maps::count(if outcome == Outcome::Bypassed { Counter::Bypassed } else { Counter::Dropped });
+    Fate::Dropped(outcome)
 }
 
 // These two are asked where they are needed. On Linux 5.10 and 6.1, an answer that is kept across
@@ -82,13 +83,16 @@ pub fn judge_leaving(ctx: &PacketContext, was_kube_proxys: bool) -> Fate {
         return Fate::Passed;
     }
     if was_kube_proxys {
-        return Fate::Refused;
+        return Fate::Refused(Outcome::NotOpen);
     }
     let Some(set) = exact_set(ctx).filter(|_| packet.may_open_flow()) else {
         return match leaves_for_cluster_ip(ctx) {
-            true if maps::has_frontends(to) => Fate::Refused,
+            true if maps::has_frontends(to) => {
+                let is_new = packet.may_open_flow();
+                Fate::Refused(if is_new { Outcome::UnknownPort } else { Outcome::NotOpen })
+            }
             // Other TCP may be a reply to a machine that has this address.
-            true if packet.may_open_flow() => dropped(Counter::Dropped),
+            true if packet.may_open_flow() => dropped(Outcome::UnknownAddress),
             _ => Fate::Passed,
         };
     };
@@ -98,13 +102,13 @@ pub fn judge_leaving(ctx: &PacketContext, was_kube_proxys: bool) -> Fate {
     }
     // No hook has applied the source ranges, and once masqueraded it would pass for the node's.
     if set.sources().count != 0 {
-        return dropped(Counter::Dropped);
+        return dropped(Outcome::OutsideSourceRanges);
     }
     match set.eligible().count {
         _ if !leaves_node(ctx) => Fate::Passed,
-        0 if set.policy().served_somewhere == 0 => Fate::Refused,
-        0 => dropped(Counter::Dropped),
-        _ if leaves_for_cluster_ip(ctx) => dropped(Counter::Bypassed),
+        0 if set.policy().served_somewhere == 0 => Fate::Refused(Outcome::Refused),
+        0 => dropped(Outcome::NoBackend),
+        _ if leaves_for_cluster_ip(ctx) => dropped(Outcome::Bypassed),
         // The load balancer itself may serve it.
         _ => {
             maps::count(Counter::Bypassed);

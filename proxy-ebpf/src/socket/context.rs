@@ -12,7 +12,7 @@ use zerocopy::transmute;
 
 use crate::maps;
 
-const V4_MAPPED_PREFIX: u32 = 0xffff_u32.to_be();
+pub const V4_MAPPED_PREFIX: u32 = 0xffff_u32.to_be();
 /// `TCP_ESTABLISHED`, which is also the state of a connected UDP socket.
 const ESTABLISHED: u32 = 1;
 

@@ -12,13 +12,15 @@ use aya_ebpf::{
     macros::sock_ops,
     programs::SockOpsContext,
 };
-use proxy_common::{Address, Backend, Clients, Peer};
+use proxy_common::{Address, Backend, Clients, Outcome, Peer};
 use zerocopy::transmute;
 
-use super::peer_cache;
+use super::{context::V4_MAPPED_PREFIX, peer_cache};
 use crate::{
-    maps,
+    maps::{self, SharedSet},
     observe::{self, Event, Subject},
+    watch::{self, choices},
+    words,
 };
 
 /// They are never cleared: all of a socket's programs share these flags, and another may need them.
@@ -37,15 +39,20 @@ macro_rules! field {
 fn socklb_sockops(context: SockOpsContext) -> u32 {
     let ops = context.ops;
     if let Some(event) = event(ops)
-        && observe::is_on()
-        && let Some(backend) = backend(ops)
+        && (observe::is_on() || watch::is_on())
+        && let Some(peer) = peer(ops)
     {
         if event == Event::Sent {
             let flags = field!(ops, bpf_sock_ops_cb_flags) | CALLBACKS;
             // SAFETY: the helper takes this context.
             unsafe { bpf_sock_ops_cb_flags_set(ops, flags as i32) };
         }
-        Subject::tcp(backend).saw(event, client(ops, backend));
+        if observe::is_on() {
+            Subject::tcp(&peer.backend).saw(event, client(ops, &peer.backend));
+        }
+        if let Some(failure) = event.failure().filter(|_| watch::is_on()) {
+            report(ops, peer, failure);
+        }
     }
     // With this, the kernel uses whatever another program has replied.
     1
@@ -75,7 +82,7 @@ fn event(ops: *mut bpf_sock_ops) -> Option<Event> {
 
 /// `None` unless the socket's last connect was translated.
 #[inline(always)]
-fn backend(ops: *mut bpf_sock_ops) -> Option<&'static Backend> {
+fn peer(ops: *mut bpf_sock_ops) -> Option<&'static Peer> {
     // SAFETY: the helper takes this context.
     let cached = peer_cache::held(unsafe { bpf_get_socket_cookie(ops.cast()) });
     let peer = match cached {
@@ -91,7 +98,7 @@ fn backend(ops: *mut bpf_sock_ops) -> Option<&'static Backend> {
             }
         }
     };
-    (peer.backend.port != 0).then_some(&peer.backend)
+    (peer.backend.port != 0).then_some(peer)
 }
 
 /// Only the end of an address tells clients apart.
@@ -100,4 +107,29 @@ fn client(ops: *mut bpf_sock_ops, backend: &Backend) -> Clients {
     let (v4, v6) = (field!(ops, local_ip4), field!(ops, local_ip6[3]));
     let address: Address = transmute!([0, 0, 0, if backend.address.is_v4() { v4 } else { v6 }]);
     Clients::at(&address)
+}
+
+#[inline(always)]
+fn report(ops: *mut bpf_sock_ops, peer: &Peer, failure: Outcome) {
+    // An ICMP error ends a handshake in the same way, and the TC hooks have reported that.
+    let last = choices::last(&peer.backend, peer.frontend.protocol);
+    if failure == Outcome::Abandoned && last.is_some_and(|choice| choice.has_just_failed()) {
+        return;
+    }
+    let set = SharedSet::dialled(&words::copy(&peer.frontend), || true);
+    let v4 = [0, 0, V4_MAPPED_PREFIX, field!(ops, local_ip4)];
+    let v6 = [
+        field!(ops, local_ip6[0]),
+        field!(ops, local_ip6[1]),
+        field!(ops, local_ip6[2]),
+        field!(ops, local_ip6[3]),
+    ];
+    let port = field!(ops, local_port) as u16;
+    watch::report(|decision| {
+        words::transfer(&peer.frontend, &mut decision.frontend);
+        words::transfer(&peer.backend, &mut decision.backend);
+        decision.client = transmute!(if peer.backend.address.is_v4() { v4 } else { v6 });
+        (decision.client_port, decision.origin, decision.outcome) = (port, 0, failure as u16);
+        decision.service_port = set.map_or(0, SharedSet::service_port);
+    });
 }

@@ -13,8 +13,7 @@ use aya_ebpf::{
     programs::{SockAddrContext, SockContext},
 };
 use proxy_common::{
-    Address, Backend, Clients, Counter, Decision, Family, Frontend, Outcome, Protocol,
-    SocketAddress,
+    Address, Backend, Clients, Counter, Family, Frontend, Outcome, Protocol, SocketAddress,
 };
 
 use self::context::SocketContext;
@@ -22,8 +21,7 @@ use crate::{
     maps::{self, SharedSet},
     observe,
     select::{self, Client},
-    trace::trace,
-    words,
+    watch, words,
 };
 
 const PROCEED: i32 = 1;
@@ -164,15 +162,12 @@ fn decide(ctx: &SocketContext, frontend: &Frontend) -> Decided {
         return Decided::Untouched;
     };
     let (outcome, backend) = judge(ctx, frontend, set);
-    if frontend.port != Frontend::CANARY.port {
-        trace(|| Decision {
-            frontend: *frontend,
-            backend,
-            client: Address::ANY_V6,
-            service_port: set.service_port(),
-            origin: context::process() as u32,
-            client_port: 0,
-            outcome: outcome as u16,
+    if frontend.port != Frontend::CANARY.port && watch::is_on() {
+        watch::report_call(ctx.netns_cookie(), |decision| {
+            (decision.frontend, decision.backend) = (*frontend, backend);
+            (decision.client, decision.client_port) = (Address::ANY_V6, 0);
+            (decision.service_port, decision.outcome) = (set.service_port(), outcome as u16);
+            decision.origin = context::process() as u32;
         });
     }
     match outcome {

@@ -15,8 +15,6 @@ use crate::{
     words,
 };
 
-/// Enough for a pod of a cluster that itself runs in a pod.
-const CGROUP_LEVELS: i32 = 12;
 const RECENT: usize = 256;
 
 #[btf_map]
@@ -71,7 +69,7 @@ extern "C" fn socklb_find_pod(netns_cookie: u64) -> u64 {
     if let Some(record) = lookup(&PodKey::of_namespace(netns_cookie)) {
         return record;
     }
-    for level in 1..=CGROUP_LEVELS {
+    for level in 1..=PodKey::CGROUP_LEVELS {
         // SAFETY: the helper has no preconditions.
         let cgroup = unsafe { bpf_get_current_ancestor_cgroup_id(level) };
         if cgroup == 0 {

@@ -1,12 +1,12 @@
 //! The thread that serves every port and the commands' socket, so that it can say when another is stuck.
 
-use std::{convert::Infallible, net::TcpListener, sync::Arc};
+use std::{convert::Infallible, net::TcpListener};
 
 use anyhow::Result;
 use tokio::signal::unix::{SignalKind, signal};
 use tracing::info;
 
-use super::{answers, exit::exit_after, messages::Mailbox, shared::Shared};
+use super::{answers::Answerer, exit::exit_after};
 use crate::{
     cluster::events::Recorder,
     control,
@@ -15,20 +15,20 @@ use crate::{
 
 /// Serves until a signal ends the process.
 pub fn serve(
-    shared: Arc<Shared>,
+    answerer: Answerer,
     health: TcpListener,
     metrics: TcpListener,
     events: Recorder,
-    datapath: Mailbox,
 ) -> Result<impl Future<Output = Infallible> + Send + use<>> {
     let (health, metrics) = (health.try_into()?, metrics.try_into()?);
     // Process 1 of a container ignores the signals that it does not handle.
     let (mut terminate, mut interrupt) =
         (signal(SignalKind::terminate())?, signal(SignalKind::interrupt())?);
-    let (theirs, status, asked) = (shared.clone(), shared.status.clone(), shared.clone());
+    let shared = answerer.shared.clone();
+    let (theirs, status) = (shared.clone(), shared.status.clone());
     Ok(async move {
         tokio::select! {
-            never = control::serve(move |query| answers::answer(asked.clone(), datapath.clone(), query)) => match never {},
+            never = control::serve(move |query| answerer.clone().answer(query)) => match never {},
             never = service_ports::run(status, events) => match never {},
             never = http::serve(health, move |path| routes::health(path, &theirs.status, &theirs.metrics)) => match never {},
             never = http::serve(metrics, move |path| routes::metrics(path, &shared.status, &shared.metrics)) => match never {},

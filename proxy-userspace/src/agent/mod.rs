@@ -30,6 +30,7 @@ mod shortages;
 mod socket_lb;
 mod sockets_task;
 mod termination_log;
+mod traffic_task;
 mod verifier;
 mod watchdog;
 
@@ -46,6 +47,7 @@ use tokio::sync::oneshot;
 use tracing::info;
 
 use self::{
+    answers::Answerer,
     datapath_task::{DatapathTask, Followers},
     messages::{Mailbox, Message, Recipients},
     runtime::{new_runtime, run_beating},
@@ -93,6 +95,7 @@ pub fn run(settings: Settings) -> Result<Infallible> {
         status,
         metrics,
         pods: Default::default(),
+        pod_names: Default::default(),
         outliers: Default::default(),
     });
     let theirs = shared.clone();
@@ -127,6 +130,10 @@ fn start(shared: &Arc<Shared>) -> Result<DatapathTask> {
     let feed = match &settings.source {
         Source::Api(api) => Feed::Api(cluster_runtime.block_on(api.client(observe))?),
         Source::Files(path) => Feed::Files(Files::open(path, &settings.node_name)?),
+    };
+    let api = match &feed {
+        Feed::Api(client) => Some((client.clone(), cluster_runtime.handle().clone())),
+        Feed::Files(_) => None,
     };
     let (recorder, outbox) = events::queue();
     let (started, has_started) = oneshot::channel();
@@ -190,6 +197,12 @@ fn start(shared: &Arc<Shared>) -> Result<DatapathTask> {
             outliers_task::run(&theirs, &outliers_inbox, &datapath, &events, pulse)
         })?;
     }
+    if settings.service_metrics != 0 {
+        let (theirs, datapath) = (shared.clone(), mailbox.clone());
+        status
+            .tasks
+            .spawn(Task::Traffic, move |pulse| traffic_task::run(&theirs, &datapath, pulse))?;
+    }
     let theirs = mailbox.clone();
     status
         .tasks
@@ -202,7 +215,8 @@ fn start(shared: &Arc<Shared>) -> Result<DatapathTask> {
 
     let serving = {
         let _entered = health_runtime.enter();
-        health_task::serve(shared.clone(), health_listener, metrics_listener, recorder, mailbox)?
+        let answerer = Answerer { shared: shared.clone(), datapath: mailbox, api };
+        health_task::serve(answerer, health_listener, metrics_listener, recorder)?
     };
     status.tasks.spawn(Task::Health, move |pulse| run_beating(&health_runtime, pulse, serving))?;
     let _ = started.send(());

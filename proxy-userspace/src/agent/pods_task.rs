@@ -21,7 +21,7 @@ use crate::{
     health::{observations::Mode, tasks::Pulse},
     host::{cgroup::CgroupRoot, netlink::Netlink, network::NetnsId},
     plan::Trouble,
-    pod_paths::{Cgroups, Inbox, Observer, PodReport, Sight, Tracker},
+    pod_paths::{Cgroups, Inbox, Observer, PodNames, PodReport, Sight, Tracker},
 };
 
 const RETRY: Duration = Duration::from_secs(1);
@@ -90,6 +90,10 @@ impl Observer for Reporter<'_> {
             self.shared.metrics.pods.get_or_create(&label).set(count as i64);
         }
         self.shared.pods.store(pods.into());
+    }
+
+    fn names(&self, names: PodNames) {
+        self.shared.pod_names.store(names.into());
     }
 
     fn started(&self, pods: BTreeSet<NetnsId>) {

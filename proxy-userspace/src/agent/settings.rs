@@ -33,6 +33,8 @@ pub struct Settings {
     pub flows: FlowLimit,
     pub socket_lb: SocketLb,
     pub outlier_detection: OutlierDetection,
+    /// How many Services may have series of their own.
+    pub service_metrics: usize,
     pub network: NetworkSettings,
     /// `None` allows every externalIP.
     pub external_ip_ranges: Option<Box<[IpNet]>>,

@@ -8,7 +8,7 @@ use super::settings::Settings;
 use crate::{
     health::{metrics::Metrics, status::Status},
     outliers::OutlierReport,
-    pod_paths::PodReport,
+    pod_paths::{PodNames, PodReport},
 };
 
 pub struct Shared {
@@ -16,5 +16,6 @@ pub struct Shared {
     pub status: Arc<Status>,
     pub metrics: Arc<Metrics>,
     pub pods: ArcSwap<Vec<PodReport>>,
+    pub pod_names: ArcSwap<PodNames>,
     pub outliers: ArcSwap<Vec<OutlierReport>>,
 }

@@ -14,6 +14,8 @@ use crate::{
 };
 
 pub const PIN_DIR: &str = "/sys/fs/bpf/socklb";
+/// How the help shows a [`Filter`](crate::survey::selection::Filter).
+pub const FILTER: &str = "[pod/]NAMESPACE/NAME|ADDRESS[:PORT]|:PORT";
 
 #[derive(Args)]
 pub struct Pins {

@@ -5,6 +5,7 @@ mod completions;
 mod doctor;
 mod explain;
 mod flags;
+mod flows;
 mod kube_proxy;
 mod logging;
 mod output;
@@ -13,6 +14,7 @@ mod prepare;
 mod run;
 mod services;
 mod status;
+mod top;
 mod trace;
 mod uninstall;
 
@@ -20,8 +22,10 @@ use std::process::ExitCode;
 
 use clap::{CommandFactory as _, Parser, Subcommand};
 
-use self::output::Found;
-use crate::{agent::Exit, datapath::Busy, escape::Escaped, version::VERSION};
+use self::output::{Found, Unread};
+use crate::{
+    agent::Exit, datapath::Busy, escape::Escaped, survey::selection::NoSuchName, version::VERSION,
+};
 
 /// A kube-proxy replacement that balances Kubernetes Services inside connect().
 #[derive(Parser)]
@@ -37,6 +41,8 @@ enum Command {
     Status(status::Status),
     Services(services::Services),
     Explain(explain::Explain),
+    Flows(flows::Flows),
+    Top(top::Top),
     Trace(trace::Trace),
     Doctor(doctor::Doctor),
     Prepare(prepare::Prepare),
@@ -51,6 +57,8 @@ pub fn main() -> ExitCode {
         Command::Status(status) => status.execute(),
         Command::Services(services) => services.execute(),
         Command::Explain(explain) => explain.execute(),
+        Command::Flows(flows) => flows.execute(),
+        Command::Top(top) => top.execute(),
         Command::Trace(trace) => trace.execute().map(|()| Found::Nothing),
         Command::Doctor(doctor) => doctor.execute(),
         Command::Prepare(prepare) => prepare.execute().map(|()| Found::Nothing),
@@ -63,8 +71,13 @@ pub fn main() -> ExitCode {
     let error = match outcome {
         Ok(Found::Nothing) => return ExitCode::SUCCESS,
         Ok(Found::Trouble) => return ExitCode::from(Exit::Found as u8),
+        Err(error) if error.is::<Unread>() => return ExitCode::SUCCESS,
         Err(error) => error,
     };
     eprintln!("socklb: {}", Escaped(&format!("{error:#}")));
-    ExitCode::from(if error.is::<Busy>() { Exit::AnotherAgentRuns } else { Exit::Failed } as u8)
+    ExitCode::from(match error {
+        _ if error.is::<Busy>() => Exit::AnotherAgentRuns,
+        _ if error.is::<NoSuchName>() => Exit::Found,
+        _ => Exit::Failed,
+    } as u8)
 }

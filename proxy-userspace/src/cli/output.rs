@@ -97,21 +97,89 @@ impl Page {
         indent: usize,
         rows: impl IntoIterator<Item = [String; N]>,
     ) {
+        self.widening_table(indent, &mut [0; N], rows);
+    }
+
+    /// For a table that is printed in parts. No column is narrower than it was in the last.
+    pub fn widening_table<const N: usize>(
+        &mut self,
+        indent: usize,
+        widths: &mut [usize; N],
+        rows: impl IntoIterator<Item = [String; N]>,
+    ) {
         let rows: Vec<_> =
             rows.into_iter().map(|row| row.map(|cell| Escaped(&cell).to_string())).collect();
-        let widths: [usize; N] = std::array::from_fn(|column| {
-            rows.iter().map(|row| row[column].chars().count()).max().unwrap_or(0)
-        });
+        for (column, width) in widths.iter_mut().enumerate() {
+            *width = rows.iter().map(|row| row[column].chars().count()).fold(*width, usize::max);
+        }
         for row in rows {
             let pad = |(cell, width): (&String, usize)| {
                 coloured(cell) + &" ".repeat(width + 2 - cell.chars().count())
             };
-            let line = " ".repeat(indent) + &String::from_iter(row.iter().zip(widths).map(pad));
+            let line = " ".repeat(indent) + &String::from_iter(row.iter().zip(*widths).map(pad));
             self.0 += line.trim_end();
             self.0.push('\n');
         }
     }
+
+    /// One value on a line of its own.
+    pub fn json(&mut self, value: &impl Serialize) -> Result<()> {
+        self.0 += &serde_json::to_string(value)?;
+        self.0.push('\n');
+        Ok(())
+    }
+
+    /// Prints what it has, and forgets that.
+    pub fn flush(&mut self) -> Result<()> {
+        if print(&std::mem::take(&mut self.0))? { Ok(()) } else { Err(Unread.into()) }
+    }
+
+    /// Replaces what the terminal shows, with as much as fits.
+    pub fn fill_screen(&self) -> Result<()> {
+        let size = rustix::termios::tcgetwinsize(stdout()).map_or(0, |size| size.ws_row.into());
+        let (lines, room) = (self.0.lines().count(), if size < 3 { usize::MAX } else { size - 1 });
+        let shown = if lines > room { room - 1 } else { lines };
+        let mut screen = Self("\x1b[H\x1b[J".into());
+        self.0.split_inclusive('\n').take(shown).for_each(|line| screen.0 += line);
+        if shown < lines {
+            screen.line(format!("and {} more lines, which --once prints", lines - shown));
+        }
+        screen.flush()
+    }
 }
+
+/// Whoever read the output has gone, which ends a command with no error.
+#[derive(Debug, thiserror::Error)]
+#[error("the output is no longer read")]
+pub struct Unread;
+
+/// For what is no part of the result.
+pub fn remark(text: impl Display) {
+    eprintln!("{}", Escaped(&text.to_string()));
+}
+
+/// An address, with whichever of its names are known.
+pub fn named(address: impl Display, names: &[Option<&str>]) -> String {
+    match Vec::from_iter(names.iter().copied().flatten()).join(", ") {
+        none if none.is_empty() => address.to_string(),
+        names => format!("{address} ({names})"),
+    }
+}
+
+#[derive(Serialize)]
+pub struct ProcessName {
+    pub pid: u32,
+    pub command: String,
+}
+
+impl Display for ProcessName {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        write!(f, "{}[{}]", self.command, self.pid)
+    }
+}
+
+/// The word for a check that was not made.
+pub const UNCHECKED: &str = "--";
 
 /// The first `most` of them, and how many more there are.
 pub fn some_of(items: &[impl Display], most: usize) -> String {

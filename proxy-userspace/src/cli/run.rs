@@ -69,6 +69,10 @@ pub struct Run {
     #[arg(long, value_name = "MODE", default_value = "eject", value_parser = outlier_detection())]
     outlier_detection: OutlierDetection,
 
+    /// Keep metrics of connections and failures for up to this many Services, with 7 series each
+    #[arg(long, value_name = "COUNT", default_value_t = 0, value_parser = value_parser!(u16).range(..=5000))]
+    service_metrics: u16,
+
     /// How long a change, a failure or a stuck task may last before the agent counts as dead
     #[arg(long, value_name = "DURATION", default_value = "30s", value_parser = health_timeout)]
     health_timeout: Duration,
@@ -150,6 +154,7 @@ impl Run {
                 .or(self.external_ip_ranges),
             socket_lb: self.socket_lb,
             outlier_detection: self.outlier_detection,
+            service_metrics: self.service_metrics.into(),
             taint: TaintPolicy { enabled: self.taint_node, key: self.taint.taint_key },
             termination_log,
         };

@@ -1,13 +1,13 @@
 use std::{
     collections::{BTreeMap, HashMap},
-    path::PathBuf,
+    path::{Path, PathBuf},
     sync::Arc,
 };
 
 use anyhow::{Result, ensure};
 use clap::Args;
 use proxy_common::{Frontend, Set};
-use serde::{Serialize, de::DeserializeOwned};
+use serde::Serialize;
 use tracing::warn;
 
 use super::{
@@ -16,7 +16,7 @@ use super::{
 };
 use crate::{
     cluster::{facts::Name, files::Files},
-    control::{self, Query},
+    control::{Query, ask_plan},
     datapath::Inspection,
     plan::{
         Plan, Size, Target,
@@ -58,11 +58,16 @@ pub fn service_name(text: &str) -> Result<Name, String> {
     })
 }
 
-/// The error says why the agent's knowledge of the cluster cannot be had.
-pub fn ask_plan<T: DeserializeOwned>(query: &Query) -> Result<T, String> {
-    control::ask::<Option<T>>(query)
-        .map_err(|cause| cause.to_string())?
-        .ok_or_else(|| "the agent has not listed the Services yet".into())
+/// With what the files have that is not served.
+pub fn plan_of_files(path: &Path) -> Result<(Plan, Vec<String>)> {
+    super::logging::Logging::WARNINGS.start();
+    let files = Files::open(path, &flags::host_name().unwrap_or_default())?;
+    let (losses, harmless): (Vec<_>, Vec<_>) = files.remarks().partition(|&(_, is_loss)| is_loss);
+    harmless.iter().for_each(|(remark, _)| warn!("{remark}"));
+    let mut plan = Plan::new(Size::LIMIT);
+    files.changes().into_iter().for_each(|change| plan.apply(change));
+    plan.settle();
+    Ok((plan, losses.into_iter().map(|(remark, _)| remark).collect()))
 }
 
 #[derive(Serialize)]
@@ -139,19 +144,12 @@ impl Services {
                 remarks: Vec::new(),
             });
         };
-        super::logging::Logging::WARNINGS.start();
-        let files = Files::open(path, &flags::host_name().unwrap_or_default())?;
-        let (losses, harmless): (Vec<_>, Vec<_>) =
-            files.remarks().partition(|&(_, is_loss)| is_loss);
-        harmless.iter().for_each(|(remark, _)| warn!("{remark}"));
-        let mut plan = Plan::new(Size::LIMIT);
-        files.changes().into_iter().for_each(|change| plan.apply(change));
-        plan.settle();
+        let (plan, remarks) = plan_of_files(path)?;
         Ok(Source {
             targets: plan.targets().map(|(frontend, target)| (*frontend, target.clone())).collect(),
             directory: Ok(plan.directory()),
             empty_sets: plan.empty_sets(),
-            remarks: losses.into_iter().map(|(remark, _)| remark).collect(),
+            remarks,
         })
     }
 }

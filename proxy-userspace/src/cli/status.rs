@@ -8,13 +8,13 @@ use serde_json::Value;
 
 use super::{
     flags::Pins,
-    output::{Format, Found, Page},
+    output::{Format, Found, Page, UNCHECKED},
     pods,
 };
 use crate::{
-    control::{self, AgentReport, CheckReport, ClusterReport, Query, Unanswered},
+    control::{self, AgentReport, CheckReport, ClusterReport, Comparison, Query, Unanswered},
     datapath::{HookReading, Inspection, Position},
-    host::{clock, topology::Role},
+    host::{clock, forwarding::Off, network::Network, topology::Role},
     outliers::OutlierReport,
     pod_paths::PodReport,
 };
@@ -60,6 +60,8 @@ struct Reading {
     hooks: Vec<HookReading>,
     tables: [Table; 3],
     decisions: BTreeMap<&'static str, u64>,
+    #[serde(skip)]
+    unforwarded: Vec<String>,
 }
 
 #[derive(Serialize)]
@@ -71,12 +73,13 @@ struct Table {
 
 impl Status {
     pub fn execute(self) -> Result<Found> {
-        let report = control::ask::<AgentReport>(&Query::Report);
+        let report = control::ask::<AgentReport>(&Query::Report).map(with_api_tried);
         let datapath = self.read()?;
         let check = |name: &str, failure: Option<String>, fine: String| CheckReport {
             name: name.into(),
             ok: failure.is_none(),
             doubtful: false,
+            unchecked: false,
             reason: failure.unwrap_or(fine),
         };
         let unconfirmed = datapath
@@ -112,6 +115,15 @@ impl Status {
             .map(|it| (it.checks, it.warnings, it.modes, it.pods, it.outliers))
             .unwrap_or_default();
         checks.extend(agents);
+        checks.extend(datapath.iter().map(|it| {
+            let off = (!it.unforwarded.is_empty()).then(|| it.unforwarded.join("; and "));
+            check(
+                "forwarding",
+                off,
+                "no outside client is sent to a backend in a family that the node does not forward"
+                    .into(),
+            )
+        }));
 
         // A drain is no fault of the proxy's.
         let failures = Vec::from_iter(
@@ -182,12 +194,17 @@ impl Reading {
                     used: usage.used.backends,
                     capacity: usage.capacity.backends,
                 },
-                Table { name: "flows", used: flows, capacity: flow_limit.0 },
+                Table {
+                    name: "flows",
+                    used: flows.established + flows.transient,
+                    capacity: flow_limit.0,
+                },
             ],
             decisions: Counter::ALL
                 .into_iter()
                 .map(|it| (it.as_str(), datapath.counter(it)))
                 .collect(),
+            unforwarded: unforwarded(datapath)?,
         })
     }
 
@@ -205,6 +222,43 @@ impl Reading {
             .or(self.damaged.then(|| "the tables are damaged".into()))
             .or((self.generation == 0).then(|| "the datapath holds no Services yet".into()))
     }
+}
+
+/// A watch can be dead for some seconds before the agent knows, so the API server is asked now.
+fn with_api_tried(mut report: AgentReport) -> AgentReport {
+    let api = report.checks.iter_mut().find(|it| it.name == "api" && it.ok && !it.doubtful);
+    if let Some(api) = api {
+        (api.doubtful, api.reason) =
+            match control::ask_plan(&Query::Compare("default/kubernetes".into())) {
+                Ok(Comparison::NoApi) => {
+                    (false, "the agent serves files, and can read them all".into())
+                }
+                Ok(Comparison::Unanswered(cause)) => {
+                    (true, format!("the API server cannot be reached: {cause}"))
+                }
+                Ok(Comparison::Different) => {
+                    (true, "the API server has changes that the agent has not heard of".into())
+                }
+                Ok(Comparison::Same) | Err(_) => return report,
+            };
+    }
+    report
+}
+
+fn unforwarded(datapath: &Inspection) -> Result<Vec<String>> {
+    let network = Network::read()?;
+    let off = Off::find(&network);
+    // Most nodes of one family do not forward the other, and need not read all their backends.
+    let frontends = if off.is_empty() { Default::default() } else { datapath.service_ports()? };
+    if !off.iter().any(|off| off.concerns(frontends.keys())) {
+        return Ok(Vec::new());
+    }
+    let served = datapath.served()?;
+    Ok(off
+        .iter()
+        .filter(|off| off.stops_clients(&served, &network))
+        .map(ToString::to_string)
+        .collect())
 }
 
 fn word(position: Position) -> &'static str {
@@ -227,6 +281,7 @@ impl Summary {
             let level = match (check.ok, check.doubtful) {
                 (false, _) => "FAIL",
                 (true, true) => "WARN",
+                (true, false) if check.unchecked => UNCHECKED,
                 (true, false) => "ok",
             };
             [level, &check.name, &check.reason].map(String::from)

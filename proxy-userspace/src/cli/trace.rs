@@ -1,44 +1,52 @@
 use std::{
+    iter,
     net::{IpAddr, SocketAddr},
+    sync::mpsc,
     thread,
     time::{Duration, Instant, SystemTime},
 };
 
 use anyhow::Result;
 use clap::{Args, value_parser};
-use nix::net::if_::if_indextoname;
-use proxy_common::{Address, Counter, Decision, Outcome, Set};
+use proxy_common::{Address, Caller, Counter, Decision, Outcome, Set, TraceSubject};
 use serde::Serialize;
+use serde_json::json;
 
 use super::{
-    flags::Pins,
-    output::{Format, print},
-    services::{ask_plan, service_name},
+    flags::{FILTER, Pins},
+    output::{Format, Page, ProcessName, named, remark},
 };
 use crate::{
-    control::Query,
-    datapath::{Inspection, TraceFilter, Tracing},
-    escape::Escaped,
-    plan::{describe::Directory, service_key},
+    datapath::{Inspection, TraceFilter, Traced, Tracing},
+    host::processes,
+    survey::{
+        names::Names,
+        reachability::interface_name,
+        selection::{Filter, Selection},
+    },
 };
 
-const TICKS_A_SECOND: u32 = 10;
-const EVERYTHING: TraceFilter = TraceFilter { address: Address::ANY_V6, port: 0, service: 0 };
+const TICK: Duration = Duration::from_millis(100);
+/// In seconds of `--rate`, how much may wait for a slow terminal.
+const BACKLOG: usize = 4;
+/// No packet has this one.
+const NO_ADDRESS: Address = Address { octets: [0xff; 16] };
 
-/// Show each new connection's fate as it is decided, on both paths
+/// Show each new connection's fate and each failure as it happens, on both paths
 #[derive(Args)]
 #[command(after_help = "\
 Examples:
   socklb trace kube-system/kube-dns
   socklb trace :443 --count 20
 
-Exit codes: 0 the count or duration was reached, 1 cannot read the kernel or another trace runs, 2 usage")]
+Exit codes: 0 the count or duration was reached, 1 cannot read the kernel or another trace runs, 2 usage,
+5 no Service or pod has that name")]
 pub struct Trace {
-    /// Only this Service, or only where the frontend, backend or client has this address or port
-    #[arg(value_name = "NAMESPACE/NAME|ADDRESS[:PORT]|:PORT", value_parser = filter)]
-    filter: Option<TraceFilter>,
+    /// Only this Service or pod, or where the frontend, backend or client has this address or port
+    #[arg(value_name = FILTER)]
+    filter: Option<Filter>,
 
-    /// The most decisions to show in a second. The rest are counted
+    /// The most lines to show in a second. The rest are counted
     #[arg(long, value_name = "COUNT", default_value_t = 100, value_parser = value_parser!(u32).range(10..=5000))]
     rate: u32,
 
@@ -56,54 +64,95 @@ pub struct Trace {
     format: Format,
 }
 
-fn filter(text: &str) -> Result<TraceFilter, String> {
-    let at = |address: IpAddr, port| TraceFilter { address: address.into(), port, ..EVERYTHING };
-    (text.parse().ok().map(|it: SocketAddr| at(it.ip(), it.port())))
-        .or(text.parse().ok().map(|address| at(address, 0)))
-        .or_else(|| Some(TraceFilter { port: text.strip_prefix(':')?.parse().ok()?, ..EVERYTHING }))
-        .or_else(|| {
-            Some(TraceFilter { service: service_key(&service_name(text).ok()?), ..EVERYTHING })
-        })
-        .ok_or_else(|| {
-            "give a Service such as default/web, an address, an address and port, or :PORT".into()
-        })
-}
-
 #[derive(Serialize)]
+#[serde(rename_all = "camelCase")]
 struct Line {
     time: String,
     path: &'static str,
     client: String,
+    client_pod: Option<String>,
+    process: Option<ProcessName>,
     frontend: String,
     service: Option<String>,
     outcome: &'static str,
     backend: Option<SocketAddr>,
+    backend_pod: Option<String>,
+    /// The client, with its names.
+    #[serde(skip)]
+    shown_client: String,
 }
 
 impl Trace {
-    pub fn execute(self) -> Result<()> {
+    pub fn execute(mut self) -> Result<()> {
         let datapath = Inspection::require(&self.pins.pin_dir)?;
-        let mut tracing = Tracing::open(&datapath, self.filter.unwrap_or(EVERYTHING))?;
-        // These strike after the choice of backend is logged.
+        let mut names = Names::load(&datapath);
+        let selection = Selection::new(self.filter.take(), &datapath, &mut names)?;
+        let mut tracing =
+            Tracing::start(&datapath, kernel_filter(&selection, &datapath)?, self.rate)?;
+        remark("Tracing new connections. Press Ctrl-C to stop.");
+        if selection.callers.is_some_and(|it| it.netns_cookie.or(it.cgroup).is_none()) {
+            remark(
+                "WARN: its sockets cannot be told from others', so only its packets and failures are shown",
+            );
+        }
+        let (sender, arrivals) = mpsc::sync_channel(BACKLOG * self.rate as usize);
+        let (running, stopped) = mpsc::channel::<()>();
+        let (began, duration) = (Instant::now(), self.duration);
+        // Looking up a name or writing a line can take longer than the ring buffer lasts.
+        let read = move || {
+            let mut missed = 0;
+            while stopped.try_recv() == Err(mpsc::TryRecvError::Empty)
+                && duration.is_none_or(|duration| began.elapsed() < duration)
+            {
+                let owed = (missed != 0).then(|| Traced::Missed(std::mem::take(&mut missed)));
+                for traced in tracing.read()?.into_iter().chain(owed) {
+                    let count = if let Traced::Missed(count) = traced { count } else { 1 };
+                    missed +=
+                        count * u64::from(sender.try_send((SystemTime::now(), traced)).is_err());
+                }
+            }
+            anyhow::Ok(())
+        };
+        thread::scope(|scope| {
+            let reader = thread::Builder::new().spawn_scoped(scope, read)?;
+            let shown = self.show(&arrivals, &datapath, &mut names);
+            drop(running);
+            shown.and(reader.join().unwrap_or_else(|panic| std::panic::resume_unwind(panic)))
+        })
+    }
+
+    fn show(
+        &self,
+        arrivals: &mpsc::Receiver<(SystemTime, Traced)>,
+        datapath: &Inspection,
+        names: &mut Names<'_>,
+    ) -> Result<()> {
         let mut shortages =
             [Counter::FlowsFull, Counter::PortsExhausted].map(|it| (it, datapath.counter(it)));
-        let names = ask_plan::<Directory>(&Query::Directory).unwrap_or_default();
-        let (began, mut left) = (Instant::now(), self.count.unwrap_or(u64::MAX));
-        tracing.renew(self.rate / TICKS_A_SECOND)?;
-        eprintln!("Tracing new connections. Press Ctrl-C to stop.");
-        while left > 0 && self.duration.is_none_or(|duration| began.elapsed() < duration) {
-            thread::sleep(Duration::from_secs(1) / TICKS_A_SECOND);
-            let mut text = String::new();
-            for line in tracing.read().iter().take(left as usize).map(|it| Line::new(it, &names)) {
-                text +=
-                    &(if self.format.json { serde_json::to_string(&line)? } else { line.text() }
-                        + "\n");
-                left -= 1;
-            }
-            match tracing.renew(self.rate / TICKS_A_SECOND)? {
-                0 => {}
-                missed if self.format.json => text += &format!("{{\"missed\":{missed}}}\n"),
-                missed => text += &format!("{missed} more were over --rate\n"),
+        let (mut left, mut widths) = (self.count.unwrap_or(u64::MAX), [0, 0, 30, 24, 24, 0]);
+        while left > 0 {
+            let first = match arrivals.recv_timeout(TICK) {
+                Err(mpsc::RecvTimeoutError::Disconnected) => break,
+                first => first.ok(),
+            };
+            let mut page = Page::default();
+            let batch = first.into_iter().chain(arrivals.try_iter().take(self.rate as usize));
+            for (time, traced) in batch {
+                match traced {
+                    _ if left == 0 => break,
+                    Traced::Missed(missed) if self.format.json => {
+                        page.json(&json!({"missed": missed}))?
+                    }
+                    Traced::Missed(missed) => page.line(format!("{missed} more were over --rate")),
+                    Traced::Decision(decision, caller) => {
+                        let line = Line::new(time, &decision, caller.as_ref(), names);
+                        match self.format.json {
+                            true => page.json(&line)?,
+                            false => page.widening_table(0, &mut widths, [line.cells()]),
+                        }
+                        left -= 1;
+                    }
+                }
             }
             for (counter, seen) in &mut shortages {
                 let (before, cause) =
@@ -111,63 +160,135 @@ impl Trace {
                 match seen.saturating_sub(before) {
                     0 => {}
                     count if self.format.json => {
-                        text += &format!("{{\"dropped\":{count},\"cause\":\"{cause}\"}}\n")
+                        page.json(&json!({"dropped": count, "cause": cause}))?
                     }
                     count => {
-                        text +=
-                            &format!("{count} new flows on this node were then dropped: {cause}\n")
+                        page.line(format!("{count} new flows on this node were dropped: {cause}"))
                     }
                 }
             }
-            if !print(&text)? {
-                break;
-            }
+            page.flush()?;
         }
         Ok(())
     }
 }
 
+fn kernel_filter(selection: &Selection, datapath: &Inspection) -> Result<TraceFilter> {
+    let service = selection.service.as_ref().map_or(0, |(_, key)| *key);
+    let mut addresses = selection.addresses.clone();
+    if service != 0 {
+        // A client that dials a port which the Service lacks is known only by the ClusterIP.
+        let frontends = datapath.service_ports()?.into_iter();
+        let own = frontends.filter(|(_, port)| Set::service(*port) == service);
+        addresses.extend(own.map(|(frontend, _)| frontend.address.ip()));
+        addresses.retain(|&address| datapath.is_in_service_range(address));
+    }
+    // The programs take two. One of each family comes first.
+    let of_family = |is_v4| addresses.iter().copied().find(|it| it.is_ipv4() == is_v4);
+    let mut chosen = [true, false].into_iter().filter_map(of_family).map(Address::from);
+    let is_narrowed = service != 0 || selection.pod.is_some();
+    let callers = selection.callers.unwrap_or_default();
+    Ok(TraceFilter {
+        address: chosen.next().unwrap_or(if is_narrowed { NO_ADDRESS } else { Address::ANY_V6 }),
+        port: selection.port.unwrap_or(0),
+        service,
+        subject: TraceSubject {
+            other_address: chosen.next().unwrap_or(Address::ANY_V6),
+            netns_cookie: callers.netns_cookie.unwrap_or(0),
+            cgroup: callers.cgroup.unwrap_or(0),
+        },
+    })
+}
+
+fn words(outcome: Outcome) -> &'static str {
+    match outcome {
+        Outcome::Translated => "translated",
+        Outcome::Refused => "refused: no backend",
+        Outcome::NoBackend => "not translated: no backend for this client",
+        Outcome::OutsideSourceRanges => "denied: outside the source ranges",
+        Outcome::Deferred => "left to the packet path",
+        Outcome::BackendRefused => "failed: the backend refused",
+        Outcome::Unreachable => "failed: the backend is unreachable",
+        Outcome::TimedOut => "failed: no answer, so the SYN was sent again",
+        Outcome::Abandoned => "failed: no answer before the client gave up",
+        Outcome::FlowsFull => "dropped: the flow table is full",
+        Outcome::PortsExhausted => "dropped: no source port is free",
+        Outcome::RewriteFailed => "dropped: the kernel could not rewrite it",
+        Outcome::Contended => "dropped: another CPU held its flow",
+        Outcome::Reordered => "dropped: its fragments came out of order",
+        Outcome::Bypassed => "dropped: it came by an interface or a cgroup that has no hook",
+        Outcome::NotOpen => "refused: this node has no such connection",
+        Outcome::UnknownPort => "refused: the Service has no such port",
+        Outcome::UnknownAddress => "dropped: no Service has this address",
+    }
+}
+
 impl Line {
-    fn new(it: &Decision, directory: &Directory) -> Self {
-        let outcome = Outcome::ALL.into_iter().find(|&outcome| outcome as u16 == it.outcome);
-        let (path, client) = if it.client == Address::ANY_V6 {
-            ("socket", format!("pid {}", it.origin))
-        } else {
-            let interface = if_indextoname(it.origin)
-                .map_or(it.origin.to_string(), |name| name.to_string_lossy().into());
-            (
-                "packet",
-                format!("{} on {interface}", SocketAddr::new(it.client.ip(), it.client_port)),
-            )
+    fn new(
+        time: SystemTime,
+        it: &Decision,
+        caller: Option<&Caller>,
+        names: &mut Names<'_>,
+    ) -> Self {
+        let (key, outcome) =
+            (Set::service(it.service_port), Outcome::ALL.get(usize::from(it.outcome)));
+        let backend = it.has_backend().then(|| it.backend.socket_addr());
+        let process = caller.map(|caller| process_name(it.origin, caller));
+        let (client, client_pod, address) = match caller {
+            Some(caller) => {
+                let name = names.caller(caller.netns_cookie, caller.cgroup);
+                let is_of_family = |own: &&IpAddr| own.is_ipv4() == it.frontend.address.is_v4();
+                let address = name.addresses.iter().find(is_of_family).map(ToString::to_string);
+                (format!("pid {}", it.origin), name.pod, address)
+            }
+            None => {
+                let device = (it.origin != 0).then(|| format!(" on {}", interface_name(it.origin)));
+                let end = SocketAddr::new(it.client.ip(), it.client_port);
+                let client = format!("{end}{}", device.unwrap_or_default());
+                (client.clone(), names.client(end.ip()), Some(client))
+            }
         };
+        let command = process.as_ref().map(ToString::to_string);
+        let known = [address.as_deref(), client_pod.as_deref(), command.as_deref()];
+        let mut known = known.into_iter().flatten();
         Self {
-            time: humantime::format_rfc3339_millis(SystemTime::now()).to_string(),
-            path,
+            time: humantime::format_rfc3339_millis(time).to_string(),
+            path: if caller.is_some() || it.origin == 0 { "socket" } else { "packet" },
+            shown_client: named(known.next().unwrap_or_default(), &Vec::from_iter(known.map(Some))),
             client,
+            client_pod,
+            process,
             frontend: it.frontend.to_string(),
-            service: directory.names.get(&Set::service(it.service_port)).cloned(),
-            outcome: match outcome {
-                Some(Outcome::Translated) => "translated",
-                Some(Outcome::Refused) => "refused: no backend",
-                Some(Outcome::NoBackend) => "not translated: no backend for this client",
-                Some(Outcome::OutsideSourceRanges) => "denied: outside the source ranges",
-                Some(Outcome::Deferred) => "left to the packet path",
-                None => "unknown",
-            },
-            backend: (outcome == Some(Outcome::Translated)).then(|| it.backend.socket_addr()),
+            service: names.service(key),
+            outcome: outcome.copied().map_or("unknown", words),
+            backend,
+            backend_pod: backend.and_then(|backend| names.backend(key, backend.ip())),
         }
     }
 
-    fn text(&self) -> String {
-        let Self { time, path, client, frontend, service, outcome, backend } = self;
-        let (service, fate) = (
-            service.as_deref().unwrap_or("?"),
-            backend.map_or(outcome.to_string(), |backend| format!("-> {backend}")),
-        );
-        Escaped(&format!(
-            "{}  {path}  {client:<30}  {frontend:<24}  {service:<24}  {fate}",
-            &time[11..23]
-        ))
-        .to_string()
+    fn cells(self) -> [String; 6] {
+        let backend =
+            self.backend.map(|it| format!("-> {}", named(it, &[self.backend_pod.as_deref()])));
+        let outcome = Some(self.outcome.to_owned()).filter(|it| it != words(Outcome::Translated));
+        let fate = Vec::from_iter(iter::chain(backend, outcome)).join("  ");
+        let service = self.service.unwrap_or("?".into());
+        [
+            self.time[11..23].into(),
+            self.path.into(),
+            self.shown_client,
+            self.frontend,
+            service,
+            fate,
+        ]
+    }
+}
+
+/// The programs know only the thread's name, which serves once the process has ended.
+fn process_name(pid: u32, caller: &Caller) -> ProcessName {
+    let of_thread = caller.command.split(|&byte| byte == 0).next().unwrap_or_default();
+    let of_process = processes::are_the_machines().then(|| processes::command(pid)).flatten();
+    ProcessName {
+        pid,
+        command: of_process.unwrap_or_else(|| String::from_utf8_lossy(of_thread).into()),
     }
 }

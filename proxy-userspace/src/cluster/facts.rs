@@ -3,6 +3,7 @@
 use std::{
     fmt,
     hash::BuildHasher as _,
+    iter,
     net::{IpAddr, SocketAddr},
     num::NonZeroU32,
     sync::Arc,
@@ -139,6 +140,10 @@ impl Fingerprint {
         let hash = FixedState::default().hash_one(text) as u32;
         Self(NonZeroU32::new(hash).unwrap_or(NonZeroU32::MIN))
     }
+
+    pub fn number(self) -> u32 {
+        self.0.get()
+    }
 }
 
 /// A port of a Service or of a slice. The two are matched by name and protocol.
@@ -202,8 +207,34 @@ pub struct Slice {
     pub family: Family,
     pub ports: Box<[Port]>,
     pub endpoints: Box<[Endpoint]>,
+    pub pod_names: PodNames,
     /// When the pod or Service changed that led to this version of the slice.
     pub triggered: Option<SystemTime>,
+}
+
+impl Slice {
+    /// Each endpoint with its pod. That is in the slice's namespace, whatever the slice claims.
+    pub fn named_endpoints(&self) -> impl Iterator<Item = (&Endpoint, Option<Name>)> {
+        let names = self.pod_names.0.split('/').chain(iter::repeat(""));
+        let pod =
+            |name: &str| (!name.is_empty()).then(|| Name::new(self.service.namespace(), name));
+        self.endpoints.iter().zip(names.map(pod))
+    }
+}
+
+/// The name of each endpoint's pod, or an empty one. Only commands read them, so they share one string.
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
+pub struct PodNames(Box<str>);
+
+impl PodNames {
+    const LONGEST: usize = 253;
+
+    pub fn new(mut names: Vec<&str>) -> Self {
+        let is_unfit = |name: &&mut &str| name.len() > Self::LONGEST || name.contains('/');
+        names.iter_mut().filter(is_unfit).for_each(|name| *name = "");
+        names.truncate(names.iter().rposition(|name| !name.is_empty()).map_or(0, |last| last + 1));
+        Self(names.join("/").into())
+    }
 }
 
 #[derive(Clone, Debug, PartialEq, Eq)]

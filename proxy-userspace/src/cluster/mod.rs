@@ -10,6 +10,7 @@ pub mod digest;
 pub mod events;
 pub mod facts;
 pub mod files;
+pub mod lookup;
 pub mod node;
 pub mod pods;
 mod response;

@@ -1,14 +1,14 @@
 //! Reads a pinned datapath, whether or not an agent runs. It takes no lock and changes nothing.
 
 use std::{
-    collections::{BTreeMap, HashSet},
+    collections::{BTreeMap, HashMap, HashSet},
     fs, io,
     net::IpAddr,
     path::Path,
 };
 
-use anyhow::{Context as _, Result, bail};
-use proxy_common::{Counter, Flow, Frontend, Interface, State, Task};
+use anyhow::{Context as _, Result, bail, ensure};
+use proxy_common::{Counter, Flow, Frontend, Host, Interface, PodKey, PodRecord, State, Task};
 use serde::Serialize;
 
 use super::{
@@ -16,13 +16,26 @@ use super::{
         cgroup,
         tc::{self, Point, Position},
     },
-    bpf::{link::Link, pins::Pins, program::Hook},
-    flows::{chores::Chores, limit::FlowLimit, release::OldFlows},
+    bpf::{
+        batch::Batched as _,
+        link::Link,
+        map::{Array, Hash},
+        pins::Pins,
+        program::Hook,
+    },
+    flows::{
+        chores::{Census, Chores},
+        limit::FlowLimit,
+        release::OldFlows,
+        table::Control,
+    },
     instance::Instance,
+    live::{HOST, PODS, TRAFFIC},
+    socket_table::SocketTable,
     tables::writer::{Capacity, Usage},
 };
 use crate::{
-    host::{network::Network, topology::Role},
+    host::{netfilter::conflicts::Served, network::Network, topology::Role},
     plan::Target,
 };
 
@@ -116,17 +129,91 @@ impl Inspection {
         })
     }
 
-    /// How many Service flows have not expired, and the limit.
-    pub fn flows(&self) -> Result<(u32, FlowLimit)> {
-        let (instance, live) = (&self.instance, &self.instance.live);
-        let Some(control) = live.flow_control.as_ref().filter(|_| instance.has_chores()) else {
-            let Some(mut old) = OldFlows::open(&live.maps)? else { return Ok((0, FlowLimit(0))) };
+    /// `None` for the first release's datapath.
+    fn flow_table(&self) -> Result<Option<(Chores, &Control)>> {
+        let control =
+            self.instance.live.flow_control.as_ref().filter(|_| self.instance.has_chores());
+        let chores = || Chores::open(&self.pins.programs(self.instance.number));
+        control.map(|control| Ok((chores()?, control))).transpose()
+    }
+
+    /// The flows that have not expired, and the limit.
+    pub fn flows(&self) -> Result<(Census, FlowLimit)> {
+        let Some((chores, control)) = self.flow_table()? else {
+            let Some(mut old) = OldFlows::open(&self.instance.live.maps)? else {
+                return Ok((Census::default(), FlowLimit(0)));
+            };
             let count = old.unconverted()?.iter().filter(|it| it.kind != Flow::FOREIGN).count();
-            return Ok((count as u32, old.limit()));
+            return Ok((Census { transient: count as u32, ..Census::default() }, old.limit()));
         };
-        let chores = Chores::open(&self.pins.programs(instance.number))?;
         let all = chores.sweep(Task::Count, control, 0)? + chores.sweep(Task::Count, control, 1)?;
-        Ok((all.established + all.transient, FlowLimit(control.read().limit as u32)))
+        Ok((all, FlowLimit(control.read().limit as u32)))
+    }
+
+    /// Passes on each of them. Returns false if they moved to another table meanwhile, so that some
+    /// may have been missed or passed twice.
+    pub fn list_flows(&self, mut visit: impl FnMut(&Flow) -> Result<()>) -> Result<bool> {
+        let Some((chores, control)) = self.flow_table()? else {
+            let old = OldFlows::open(&self.instance.live.maps)?.map(|mut old| old.unconverted());
+            return old.transpose()?.iter().flatten().try_for_each(visit).map(|()| true);
+        };
+        let (tables, current) = (control.read().tables, control.current());
+        for place in [1 - current, current] {
+            chores.list(control, place, &mut visit)?;
+        }
+        Ok(control.read().tables == tables && tables[1 - current as usize].slots == 0)
+    }
+
+    pub fn sockets(&self) -> Result<SocketTable> {
+        SocketTable::open(&self.instance.live.maps)
+    }
+
+    /// Each frontend's [`Set::service_port`].
+    ///
+    /// [`Set::service_port`]: proxy_common::Set::service_port
+    pub fn service_ports(&self) -> Result<HashMap<Frontend, u64>> {
+        let sets = self.instance.tables.sets()?;
+        Ok(sets.into_iter().map(|(frontend, set)| (frontend, set.service_port)).collect())
+    }
+
+    pub fn is_in_service_range(&self, address: IpAddr) -> bool {
+        self.instance.tables.node.service_ranges().iter().any(|range| range.contains(&address))
+    }
+
+    /// Without the cluster's ServiceCIDRs, only NodePorts are known to be for outside clients.
+    pub fn served(&self) -> Result<Served> {
+        let (targets, ranges) = (self.targets()?, self.instance.tables.node.service_ranges());
+        let exposed = targets.iter().filter_map(|(frontend, target)| {
+            let is_cluster_ip = ranges.iter().any(|range| range.contains(&frontend.address.ip()));
+            let is_external = frontend.node_port != 0 || !(ranges.is_empty() || is_cluster_ip);
+            let backend = target.outside.first().filter(|_| is_external)?;
+            Some((backend.socket_addr(), frontend.protocol))
+        });
+        Ok(Served::new(targets.keys().copied(), exposed))
+    }
+
+    /// Of the node's network namespace and its agent.
+    pub fn host(&self) -> Option<Host> {
+        self.instance.live.maps.optional::<Array<Host>>(&HOST).ok()??.get(&0, 0).ok()
+    }
+
+    /// The cookies of those pods' network namespaces that the agent has told apart, by their inodes.
+    pub fn netns_cookies(&self) -> HashMap<u32, u64> {
+        let pods = self.instance.live.maps.optional::<Hash<PodKey, PodRecord>>(&PODS);
+        let records: Vec<_> =
+            pods.ok().flatten().and_then(|it| it.entries().ok()).unwrap_or_default();
+        let known = records.into_iter().filter(|(key, _)| key.netns_cookie != 0);
+        known.map(|(key, record)| (record.netns_inode, key.netns_cookie)).collect()
+    }
+
+    /// Fails unless its programs report to `command`.
+    pub fn require_watching(&self, command: &str) -> Result<()> {
+        let Instance { live, programs, .. } = &self.instance;
+        ensure!(
+            live.maps.get(&TRAFFIC).is_some_and(|map| programs.use_map(map.id)),
+            "the datapath is another release's, and does not report to this one; use that release's `socklb {command}`, or wait until the agent is ready"
+        );
+        Ok(())
     }
 
     pub fn counter(&self, counter: Counter) -> u64 {

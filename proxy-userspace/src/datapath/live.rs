@@ -8,7 +8,8 @@ use anyhow::{Context as _, Result};
 use aya::maps::{self, MapData, MapType};
 use proxy_common::{
     Affinity, AffinityKey, BackendKey, BackendStats, ConnectedUdp, Counter, FragmentKey,
-    FragmentRoute, Host, Peer, PeerSlot, PodKey, PodRecord, Routes, Tracer,
+    FragmentRoute, Host, Peer, PeerSlot, PodKey, PodRecord, Routes, TraceSubject, Tracer, Traffic,
+    TrafficKey,
 };
 use tracing::warn;
 
@@ -25,10 +26,10 @@ const FRAGMENTS: MapSpec =
     MapSpec::new::<FragmentKey, FragmentRoute>("fragments", "fragments_v1", MapType::LruHash);
 const AFFINITY: MapSpec =
     MapSpec::new::<AffinityKey, Affinity>("affinity", "affinity_v1", MapType::LruHash);
-const PEER_CACHE: MapSpec =
+pub const PEER_CACHE: MapSpec =
     MapSpec::new::<u32, PeerSlot>("peer_cache", "tcp_seats_v1", MapType::Array);
-const PEERS: MapSpec = MapSpec::new::<i32, Peer>("peers", "peers_v1", MapType::SkStorage);
-const UDP_ROUTES: MapSpec =
+pub const PEERS: MapSpec = MapSpec::new::<i32, Peer>("peers", "peers_v1", MapType::SkStorage);
+pub const UDP_ROUTES: MapSpec =
     MapSpec::new::<i32, Routes>("udp_routes", "udp_routes_v1", MapType::SkStorage);
 const UDP_SOCKETS: MapSpec =
     MapSpec::new::<u64, ConnectedUdp>("udp_sockets", "udp_sockets_v1", MapType::Hash);
@@ -38,6 +39,12 @@ pub const COUNTERS: MapSpec =
     MapSpec::new::<u32, u64>("counters", "counters_v1", MapType::PerCpuArray);
 pub const TRACER: MapSpec = MapSpec::new::<u32, Tracer>("tracer", "tracer_v1", MapType::Array);
 pub const TRACES: MapSpec = MapSpec::new::<(), ()>("traces", "traces_v1", MapType::RingBuf);
+pub const TRACE_SUBJECT: MapSpec =
+    MapSpec::new::<u32, TraceSubject>("trace_subject", "trace_subject_v1", MapType::Array);
+pub const TRAFFIC: MapSpec =
+    MapSpec::new::<TrafficKey, Traffic>("traffic", "traffic_v1", MapType::Hash);
+pub const TRAFFIC_LEASE: MapSpec =
+    MapSpec::new::<u32, u64>("traffic_lease", "traffic_lease_v1", MapType::Array);
 pub const PODS: MapSpec = MapSpec::new::<PodKey, PodRecord>("pods", "pods_v1", MapType::Hash);
 pub const SIGHTINGS: MapSpec =
     MapSpec::new::<(), ()>("sightings", "sightings_v1", MapType::RingBuf);
@@ -49,7 +56,7 @@ pub const PORT_FILTER: MapSpec =
 /// aya-log's ring buffer. Pinned, it keeps what is logged while no agent runs.
 const LOG: MapSpec = MapSpec::new::<(), ()>("AYA_LOGS", "AYA_LOGS_v1", MapType::RingBuf);
 
-pub const ALL: [&MapSpec; 23] = [
+pub const ALL: [&MapSpec; 26] = [
     &flows::FLOWS,
     &flows::INDEX,
     &flows::FILTER,
@@ -67,6 +74,9 @@ pub const ALL: [&MapSpec; 23] = [
     &COUNTERS,
     &TRACER,
     &TRACES,
+    &TRACE_SUBJECT,
+    &TRAFFIC,
+    &TRAFFIC_LEASE,
     &PODS,
     &SIGHTINGS,
     &BACKEND_STATS,

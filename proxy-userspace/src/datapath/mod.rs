@@ -13,10 +13,12 @@ mod install;
 mod instance;
 mod live;
 mod pod_table;
+mod socket_table;
 mod stats_table;
 mod succession;
 mod tables;
 mod tracer;
+mod traffic_table;
 pub mod trial;
 
 pub use self::{
@@ -39,7 +41,9 @@ pub use self::{
     inspection::{HookReading, Inspection},
     live::UdpMaps,
     pod_table::PodTable,
+    socket_table::SocketTable,
     stats_table::StatsTable,
     tables::{backlog::Backlog, writer::WriteError},
-    tracer::{TraceFilter, Tracing},
+    tracer::{TraceFilter, Traced, Tracing},
+    traffic_table::{TrafficMeter, TrafficSample},
 };

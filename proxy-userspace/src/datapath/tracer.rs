@@ -1,21 +1,28 @@
 //! Switches the programs' tracing on, for as long as it is renewed, and reads their decisions.
 
-use std::{iter, time::Duration};
+use std::{
+    iter,
+    os::fd::AsFd as _,
+    time::{Duration, Instant},
+};
 
 use anyhow::{Result, ensure};
 use aya::maps::{MapData, RingBuf};
-use proxy_common::{Address, Decision, Tracer};
+use nix::poll::{PollFd, PollFlags, poll};
+use proxy_common::{Address, Caller, Decision, TraceSubject, Tracer};
 use zerocopy::{FromBytes as _, FromZeros as _};
 
 use super::{
     bpf::map::Array,
     inspection::Inspection,
-    instance::Instance,
-    live::{TRACER, TRACES},
+    live::{TRACE_SUBJECT, TRACER, TRACES},
 };
 use crate::host::clock;
 
 const LEASE: Duration = Duration::from_secs(1);
+const RENEWAL_MS: u8 = 100;
+/// The budget is for all of this time, so a burst within it passes whole.
+const WINDOW: Duration = Duration::from_secs(1);
 
 /// Zeros match everything.
 #[derive(Clone, Copy)]
@@ -23,65 +30,85 @@ pub struct TraceFilter {
     pub address: Address,
     pub port: u16,
     pub service: u64,
+    pub subject: TraceSubject,
+}
+
+pub enum Traced {
+    Decision(Decision, Option<Caller>),
+    /// So many were over the rate.
+    Missed(u64),
 }
 
 pub struct Tracing {
     tracer: Array<Tracer>,
-    filter: TraceFilter,
     decisions: RingBuf<MapData>,
-    /// The end of our lease, by which we know that it is still ours.
-    until_ns: u64,
+    /// As it was last written. By its lease we know that the tracer is still ours.
+    written: Tracer,
+    rate: u32,
+    renewed: Instant,
+    window_began: Instant,
 }
 
 impl Tracing {
-    /// Nothing is traced before the first renewal.
-    pub fn open(datapath: &Inspection, filter: TraceFilter) -> Result<Self> {
-        let Instance { live, programs, .. } = &datapath.instance;
-        ensure!(
-            live.maps.get(&TRACES).is_some_and(|ring| programs.use_map(ring.id)),
-            "the datapath is another release's, and traces in its own way; use that release's `socklb trace`, or wait until the agent is ready"
-        );
-        let (tracer, decisions) = (live.maps.require(&TRACER)?, live.maps.require(&TRACES)?);
-        let mut tracing = Self { tracer, filter, decisions, until_ns: 0 };
+    /// Starts tracing up to `rate` decisions a second.
+    pub fn start(datapath: &Inspection, filter: TraceFilter, rate: u32) -> Result<Self> {
+        datapath.require_watching("trace")?;
+        let (maps, now) = (&datapath.instance.live.maps, Instant::now());
+        let TraceFilter { address, port, service, subject } = filter;
+        let mut tracing = Self {
+            tracer: maps.require(&TRACER)?,
+            decisions: maps.require(&TRACES)?,
+            written: Tracer { address, service, port: port.into(), ..Tracer::new_zeroed() },
+            rate,
+            renewed: now,
+            window_began: now,
+        };
         tracing.current()?;
         // What an earlier trace left.
-        tracing.read();
-        Ok(tracing)
+        tracing.drain().for_each(drop);
+        maps.require::<Array<TraceSubject>>(&TRACE_SUBJECT)?.set(0, subject, 0)?;
+        tracing.renew(rate).map(|()| tracing)
     }
 
     /// Fails if another command has the ring buffer, which can have only one reader.
     fn current(&self) -> Result<Tracer> {
         let current = self.tracer.get(&0, 0)?;
         ensure!(
-            current.until_ns == self.until_ns || current.until_ns < clock::monotonic_ns(),
+            current.until_ns == self.written.until_ns || current.until_ns < clock::monotonic_ns(),
             "another `socklb trace` is running; stop it first"
         );
         Ok(current)
     }
 
-    /// Allows `budget` more decisions, and says how many were missed since the last call.
-    pub fn renew(&mut self, budget: u32) -> Result<u64> {
-        let missed = self.current()?.missed * u64::from(self.until_ns != 0);
-        let TraceFilter { address, port, service } = self.filter;
-        self.until_ns = clock::monotonic_ns() + LEASE.as_nanos() as u64;
-        self.tracer.set(
-            0,
-            Tracer {
-                until_ns: self.until_ns,
-                address,
-                service,
-                port: port.into(),
-                budget,
-                missed: 0,
-            },
-            0,
-        )?;
-        Ok(missed)
+    fn renew(&mut self, budget: u32) -> Result<()> {
+        let until_ns = (clock::monotonic() + LEASE).as_nanos() as u64;
+        (self.written, self.renewed) =
+            (Tracer { until_ns, budget, ..self.written }, Instant::now());
+        Ok(self.tracer.set(0, self.written, 0)?)
     }
 
-    pub fn read(&mut self) -> Vec<Decision> {
-        let next = || self.decisions.next().map(|record| Decision::read_from_bytes(&record).ok());
-        iter::from_fn(next).flatten().collect()
+    fn drain(&mut self) -> impl Iterator<Item = Traced> {
+        let read = |record: &[u8]| {
+            let (decision, rest) = Decision::read_from_prefix(record).ok()?;
+            Some(Traced::Decision(decision, Caller::read_from_bytes(rest).ok()))
+        };
+        iter::from_fn(move || self.decisions.next().map(|record| read(&record))).flatten()
+    }
+
+    /// Waits a moment for what comes. Call it again at once, or the ring buffer may fill.
+    pub fn read(&mut self) -> Result<Vec<Traced>> {
+        // An interrupted wait only makes the next round early.
+        let _ = poll(&mut [PollFd::new(self.decisions.as_fd(), PollFlags::POLLIN)], RENEWAL_MS);
+        let mut traced = Vec::from_iter(self.drain());
+        if self.renewed.elapsed().as_millis() >= RENEWAL_MS.into() {
+            let Tracer { mut budget, missed, .. } = self.current()?;
+            if self.window_began.elapsed() >= WINDOW {
+                (budget, self.window_began) = (self.rate, Instant::now());
+            }
+            self.renew(budget)?;
+            traced.extend((missed != 0).then_some(Traced::Missed(missed)));
+        }
+        Ok(traced)
     }
 }
 

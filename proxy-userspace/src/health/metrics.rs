@@ -1,4 +1,4 @@
-//! Prometheus metrics. No label takes its value from a cluster object, so the series are bounded.
+//! Prometheus metrics. Only those of `--service-metrics` have labels from the cluster, and it bounds them.
 
 use std::{
     sync::atomic::{AtomicU64, Ordering},
@@ -26,7 +26,7 @@ use crate::{cluster::client::Exchange, version};
 
 type Number = Gauge<f64, AtomicU64>;
 type Label = (&'static str, &'static str);
-type OwnedLabel = (&'static str, String);
+pub type OwnedLabel = (&'static str, String);
 type By<const LABELS: usize, M> = Family<[Label; LABELS], M>;
 type Timing<const LABELS: usize> = Family<[Label; LABELS], Histogram, fn() -> Histogram>;
 
@@ -59,6 +59,8 @@ pub struct Metrics {
     pub outliers: By<1, Gauge>,
     pub ejections: By<1, Counter>,
     pub probes: Counter,
+    pub service_connections: Family<[OwnedLabel; 2], Counter>,
+    pub service_failures: Family<[OwnedLabel; 3], Counter>,
     healthz: By<1, Counter>,
     livez: By<1, Counter>,
     requests: Family<[OwnedLabel; 3], Counter>,
@@ -170,6 +172,8 @@ impl Metrics {
             outliers: add(r, "socklb_outliers", "Backends that do not answer this node's clients"),
             ejections: add(r, "socklb_ejections", "Backends ejected, and returned"),
             probes: add(r, "socklb_backend_probes", "Probes sent to suspect backends"),
+            service_connections: add(r, "socklb_service_connections", "Connections and unconnected datagrams that were given a backend"),
+            service_failures: add(r, "socklb_service_failures", "Those that failed, or got no backend"),
             skipped: add(r, "socklb_skipped_objects", "Objects that are not served in full"),
             process: ProcessMetrics {
                 cpu: add(r, "process_cpu_seconds", "User and system CPU time"),

@@ -78,7 +78,8 @@ pub enum Reach {
 pub struct Observations {
     pub datapath: DatapathStatus,
     pub watches_down: Vec<Failure>,
-    pub draining: bool,
+    /// `None` until the Node has been seen.
+    pub draining: Option<bool>,
     pub reach: Reach,
     pub stuck: Option<String>,
 }

@@ -2,10 +2,7 @@
 //! still say that one is stuck.
 
 use std::{
-    sync::{
-        Arc,
-        atomic::{AtomicBool, Ordering},
-    },
+    sync::Arc,
     time::{Duration, Instant},
 };
 
@@ -33,11 +30,12 @@ pub struct Status {
     datapath: ArcSwap<DatapathStatus>,
     watches: [ArcSwapOption<Failure>; Kind::REQUIRED.len()],
     views: [ArcSwapOption<View>; Kind::REQUIRED.len()],
-    draining: AtomicBool,
+    draining: ArcSwapOption<bool>,
     udp_following: ArcSwapOption<Mode>,
     pod_paths: ArcSwapOption<Mode>,
     pod_trouble: ArcSwapOption<String>,
     flow_trouble: ArcSwapOption<String>,
+    traffic_trouble: ArcSwapOption<String>,
     firewall: ArcSwap<Vec<String>>,
     outlier_warnings: ArcSwap<Vec<String>>,
     reach: ArcSwap<Reach>,
@@ -56,11 +54,12 @@ impl Status {
             datapath: ArcSwap::default(),
             watches: Kind::REQUIRED.map(|kind| ArcSwapOption::from_pointee(unopened(kind))),
             views: Default::default(),
-            draining: AtomicBool::new(false),
+            draining: ArcSwapOption::empty(),
             udp_following: ArcSwapOption::empty(),
             pod_paths: ArcSwapOption::empty(),
             pod_trouble: ArcSwapOption::empty(),
             flow_trouble: ArcSwapOption::empty(),
+            traffic_trouble: ArcSwapOption::empty(),
             firewall: ArcSwap::default(),
             outlier_warnings: ArcSwap::default(),
             reach: ArcSwap::default(),
@@ -100,7 +99,7 @@ impl Status {
     }
 
     pub fn post_draining(&self, draining: bool) {
-        self.draining.store(draining, Ordering::Relaxed);
+        self.draining.store(Some(Arc::new(draining)));
     }
 
     pub fn post_udp_following(&self, mode: Mode) {
@@ -119,6 +118,10 @@ impl Status {
         self.flow_trouble.store(trouble.map(Arc::new));
     }
 
+    pub fn post_traffic_trouble(&self, trouble: Option<String>) {
+        self.traffic_trouble.store(trouble.map(Arc::new));
+    }
+
     pub fn post_firewall(&self, warnings: Vec<String>) {
         self.firewall.store(Arc::new(warnings));
     }
@@ -135,6 +138,7 @@ impl Status {
         let mut datapath = DatapathStatus::clone(&self.datapath.load());
         datapath.warnings.extend(self.service_ports.warning());
         datapath.warnings.extend(self.flow_trouble.load().as_deref().cloned());
+        datapath.warnings.extend(self.traffic_trouble.load().as_deref().cloned());
         datapath.warnings.extend(self.firewall.load().iter().cloned());
         datapath.warnings.extend(self.outlier_warnings.load().iter().cloned());
         datapath.modes.udp_following = self.udp_following.load().as_deref().cloned();
@@ -149,7 +153,7 @@ impl Status {
                 .iter()
                 .filter_map(|it| it.load().as_deref().cloned())
                 .collect(),
-            draining: self.draining.load(Ordering::Relaxed),
+            draining: self.draining.load().as_deref().copied(),
             reach: Reach::clone(&self.reach.load()),
             stuck: self.tasks.stuck(self.timeout),
         };

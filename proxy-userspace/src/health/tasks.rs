@@ -38,10 +38,12 @@ pub enum Task {
     Outliers,
     /// Hooks the interfaces.
     Interfaces,
+    /// Keeps the per-Service metrics.
+    Traffic,
 }
 
 impl Task {
-    const ALL: [Self; 9] = [
+    const ALL: [Self; 10] = [
         Self::Datapath,
         Self::Cluster,
         Self::Health,
@@ -51,6 +53,7 @@ impl Task {
         Self::Pods,
         Self::Outliers,
         Self::Interfaces,
+        Self::Traffic,
     ];
 
     fn name(self) -> &'static str {
@@ -64,6 +67,7 @@ impl Task {
             Self::Pods => "pods",
             Self::Outliers => "outliers",
             Self::Interfaces => "interfaces",
+            Self::Traffic => "traffic",
         }
     }
 }

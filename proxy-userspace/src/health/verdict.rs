@@ -55,6 +55,8 @@ pub struct Finding {
     pub reason: String,
     /// It passes for now, and will fail if its cause lasts.
     pub is_in_doubt: bool,
+    /// If not, it passes only because nothing was looked at.
+    pub is_checked: bool,
     fails: &'static [Probe],
 }
 
@@ -105,7 +107,10 @@ impl Verdict {
             fails,
             reason: reason.into(),
             is_in_doubt: false,
+            is_checked: true,
         };
+        let unchecked =
+            |check, reason| Finding { is_checked: false, ..finding(check, &[], reason) };
         let pending = |check, it: &Failure, reason: &str| Finding {
             is_in_doubt: age(it.since) > MOMENT,
             ..finding(check, &[], reason)
@@ -114,7 +119,7 @@ impl Verdict {
             Some(failure) if overdue(failure.since) => finding(check, EVERY_PROBE, &failure.reason),
             Some(failure) => finding(check, ALL_BUT_LIVEZ, &failure.reason),
             None if datapath.confirmed.is_none() => {
-                finding(check, &[], "not checked before the first lists")
+                unchecked(check, "not checked before the first lists")
             }
             None => finding(check, &[], fine),
         };
@@ -142,13 +147,14 @@ impl Verdict {
             ),
             (None, _) => finding(Check::Generation, &[], "no change is waiting"),
         };
-        let attach = verified(Check::Attach, &datapath.attach, "every hook is attached");
-        let undamaged = if datapath.synced {
-            "the audit finds no damage"
-        } else {
-            "not audited before the first lists"
+        let attach =
+            verified(Check::Attach, &datapath.attach, "every socket hook and uplink is attached");
+        let tables = match &datapath.tables {
+            None if !datapath.synced => {
+                unchecked(Check::Tables, "not audited before the first lists")
+            }
+            failure => verified(Check::Tables, failure, "the audit finds no damage"),
         };
-        let tables = verified(Check::Tables, &datapath.tables, undamaged);
         let canary =
             verified(Check::Canary, &datapath.canary, "a real connect() follows the tables");
         let synced = match (datapath.synced, datapath.inherited) {
@@ -169,14 +175,15 @@ impl Verdict {
             None => finding(Check::Api, &[], "every watch is up"),
         };
         let node = match draining {
-            true => {
+            Some(true) => {
                 finding(Check::Node, &[Probe::Healthz], "the Node is being deleted or scaled down")
             }
-            false => finding(Check::Node, &[], "the Node is not being drained"),
+            Some(false) => finding(Check::Node, &[], "the Node is not being drained"),
+            None => unchecked(Check::Node, "not checked, since no Node has been seen"),
         };
         let reaches = match &reach {
             Reach::Unobserved => {
-                finding(Check::Reach, &[], "not checked, since no traffic is observed")
+                unchecked(Check::Reach, "not checked, since no traffic is observed")
             }
             Reach::Unrefuted => {
                 finding(Check::Reach, &[], "no traffic shows this node to be cut off from backends")
@@ -265,7 +272,7 @@ mod tests {
         ("restart", |it, _| (it.datapath.synced, it.datapath.inherited) = (false, true), [200, 200, 503], "undecided"),
         ("a short outage", |it, ago| it.watches_down.extend(ago(29)), [200, 200, 200], "verified"),
         ("a long outage", |it, ago| it.watches_down.extend(ago(3600)), [200, 200, 503], "verified"),
-        ("draining", |it, _| it.draining = true, [200, 503, 200], "verified"),
+        ("draining", |it, _| it.draining = Some(true), [200, 503, 200], "verified"),
         ("cut off", |it, _| it.reach = Reach::Lost { reason: "NoRoute", message: "why".into() }, [200, 503, 200], "NoRoute"),
         ("a stuck task", |it, _| it.stuck = Some("stuck".into()), [503, 503, 503], "TaskStuck"),
     ];

@@ -1,10 +1,13 @@
 //! What on this node would keep a client's packets from a backend.
 
-use std::fs;
+use std::{fmt, fs};
 
-use proxy_common::{BackendKey, Family};
+use proxy_common::{BackendKey, Family, Frontend};
 
-use super::{netfilter, network::Network};
+use super::{
+    netfilter::{self, conflicts::Served},
+    network::Network,
+};
 
 /// The sysctl that lets the node forward this family.
 pub fn sysctl(family: Family) -> &'static str {
@@ -16,16 +19,72 @@ pub fn sysctl(family: Family) -> &'static str {
 
 /// `None` if it cannot be read.
 pub fn is_on(family: Family) -> Option<bool> {
-    let value = fs::read_to_string(format!("/proc/sys/{}", sysctl(family).replace('.', "/")));
-    value.ok().map(|value| value.trim() != "0")
+    read(&sysctl(family).replace('.', "/"))
+}
+
+fn read(path: &str) -> Option<bool> {
+    fs::read_to_string(format!("/proc/sys/{path}")).ok().map(|value| value.trim() != "0")
+}
+
+/// The node does not forward a family.
+pub struct Off {
+    pub family: Family,
+    sysctl: String,
+}
+
+impl Off {
+    pub fn find(network: &Network) -> Vec<Self> {
+        let uplinks = network.links.values().filter(|link| {
+            link.addresses
+                .iter()
+                .any(|it| it.addr().is_ipv4() && network.sources.contains(&it.addr()))
+        });
+        // Only IPv4 goes by the interface that a packet came in by.
+        let mut own = uplinks.map(|link| format!("net/ipv4/conf/{}/forwarding", link.name));
+        let own = own.find(|path| read(path) == Some(false));
+        let off = |family| {
+            let all = (is_on(family) == Some(false)).then(|| sysctl(family).into());
+            Some(Self { family, sysctl: all.or(own.clone().filter(|_| family == Family::V4))? })
+        };
+        Family::ALL.into_iter().filter_map(off).collect()
+    }
+
+    /// Whether outside clients are sent to backends that they cannot reach.
+    pub fn stops_clients(&self, served: &Served, network: &Network) -> bool {
+        served.exposed.iter().map(|(backend, _)| backend.ip()).any(|backend| {
+            Family::of(backend) == self.family && !network.assigned().any(|own| own == backend)
+        })
+    }
+
+    pub fn concerns<'a>(&self, mut frontends: impl Iterator<Item = &'a Frontend>) -> bool {
+        frontends.any(|it| Family::of(it.address.ip()) == self.family)
+    }
+}
+
+impl fmt::Display for Off {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let (sysctl, family) = (&self.sysctl, self.family.as_str());
+        write!(f, "{sysctl} is 0, so outside clients reach no pod over {family}; set it to 1")
+    }
+}
+
+/// Those of `backends` whose outside clients a firewall rule stops, each with that rule.
+pub fn stopped(backends: &[BackendKey]) -> Vec<(BackendKey, String)> {
+    let (Ok(chains), Ok(network)) = (netfilter::chains(), Network::read()) else {
+        return Vec::new();
+    };
+    let firewall = netfilter::Firewall::new(&chains);
+    let stops = |key: &BackendKey| {
+        Some((
+            *key,
+            firewall.stops(netfilter::Probe::new(key.socket_addr(), key.protocol, &network))?,
+        ))
+    };
+    backends.iter().filter_map(stops).collect()
 }
 
 /// The firewall rule that stops outside clients of the first of `backends`, if each is stopped by one.
 pub fn rule_that_stops(backends: &[BackendKey]) -> Option<String> {
-    let (chains, network) = (netfilter::chains().ok()?, Network::read().ok()?);
-    let firewall = netfilter::Firewall::new(&chains);
-    let stops = |key: &BackendKey| {
-        firewall.stops(netfilter::Probe::new(key.socket_addr(), key.protocol, &network))
-    };
-    backends.iter().map(stops).collect::<Option<Vec<_>>>()?.into_iter().next()
+    let stopped = Some(stopped(backends)).filter(|stopped| stopped.len() == backends.len())?;
+    stopped.into_iter().next().map(|(_, rule)| rule)
 }

@@ -15,6 +15,16 @@ pub fn may(capabilities: u64) -> bool {
     Process::myself().and_then(|us| us.status()).is_ok_and(|it| it.capeff & capabilities != 0)
 }
 
+/// Whether we number processes as the programs do.
+pub fn are_the_machines() -> bool {
+    fs::metadata("/proc/self/ns/pid").is_ok_and(|it| it.ino() == FIRST_PID_NAMESPACE)
+}
+
+pub fn command(pid: u32) -> Option<String> {
+    let name = fs::read(format!("/proc/{pid}/comm")).ok()?;
+    Some(String::from_utf8_lossy(name.strip_suffix(b"\n")?).into())
+}
+
 /// In ascending order.
 pub fn all() -> io::Result<Vec<u32>> {
     let entries = fs::read_dir("/proc")?.flatten();
@@ -38,9 +48,6 @@ pub fn others() -> Result<Vec<u32>> {
         return Ok(elsewhere);
     }
     // Where cgroup v2 is mounted only for the hooks, all processes are in its root.
-    ensure!(
-        fs::metadata("/proc/self/ns/pid")?.ino() == FIRST_PID_NAMESPACE,
-        "the agent is not in the host's PID namespace"
-    );
+    ensure!(are_the_machines(), "the agent is not in the host's PID namespace");
     Ok(newest.take(SAMPLE).collect())
 }

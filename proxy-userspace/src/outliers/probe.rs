@@ -1,37 +1,26 @@
-//! Probes from this node: half a TCP handshake, or a DNS query.
+//! The probes that are under way, and what came of the last ones.
 
-use std::{
-    io::{self, Read as _},
-    net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr},
-    os::fd::{AsFd as _, BorrowedFd},
-    time::Duration,
-};
+use std::{io, os::fd::BorrowedFd, time::Duration};
 
 use foldhash::HashMap;
 use nix::poll::PollFlags;
-use proxy_common::{BackendKey, Protocol};
-use socket2::{Domain, Socket, Type};
+use proxy_common::BackendKey;
 
 use super::sensors::{ProbeFailure, Probed};
-use crate::datapath::StatsTable;
+use crate::{
+    datapath::StatsTable,
+    host::probe::{DNS_QUERY, Probe},
+};
 
 /// It ends before its SYN would be sent again.
 const DEADLINE: Duration = Duration::from_millis(900);
 const MAX_UNDER_WAY: usize = 512;
 const KEPT: Duration = Duration::from_secs(30);
-/// A bare header with the opcode STATUS. A server refuses that itself, where it might forward any query.
-const DNS_QUERY: &[u8] = b"sl\x10\0\0\0\0\0\0\0\0\0";
-
-struct Probe {
-    key: BackendKey,
-    socket: Socket,
-    port: u16,
-    sent: Duration,
-}
 
 #[derive(Default)]
 pub struct Prober {
-    under_way: Vec<Probe>,
+    /// Each with when it was sent.
+    under_way: Vec<(Probe, Duration)>,
     results: HashMap<BackendKey, Probed>,
     pub sent: u64,
 }
@@ -51,21 +40,13 @@ impl Prober {
         if self.under_way.len() >= MAX_UNDER_WAY {
             return Ok(());
         }
-        let probe = Probe::open(key, now)?;
+        let probe = Probe::open(key)?;
         table.set_probe_port(probe.port, true)?;
-        match probe.start() {
-            Ok(()) => self.under_way.push(probe),
+        match probe.start(DNS_QUERY) {
+            Ok(()) => self.under_way.push((probe, now)),
             Err(error) => {
                 table.set_probe_port(probe.port, false)?;
-                let failure = match error.raw_os_error() {
-                    // The last two are from routes of type `blackhole` and `prohibit`.
-                    Some(libc::ENETUNREACH | libc::EHOSTUNREACH | libc::EINVAL | libc::EACCES) => {
-                        ProbeFailure::NoRoute
-                    }
-                    Some(libc::ECONNREFUSED) => ProbeFailure::Refused,
-                    Some(libc::EPERM) => ProbeFailure::Unreachable,
-                    _ => return Err(error),
-                };
+                let failure = ProbeFailure::of_start(error)?;
                 self.results.entry(*key).or_default().failed = Some((now, failure));
             }
         }
@@ -76,10 +57,7 @@ impl Prober {
 
     /// Each socket under way, and what ends its wait.
     pub fn sockets(&self) -> impl Iterator<Item = (BorrowedFd<'_>, PollFlags)> {
-        self.under_way.iter().map(|probe| {
-            let is_tcp = probe.key.protocol() == Protocol::Tcp;
-            (probe.socket.as_fd(), if is_tcp { PollFlags::POLLOUT } else { PollFlags::POLLIN })
-        })
+        self.under_way.iter().map(|(probe, _)| probe.awaited())
     }
 
     /// `is_ready` is in the order of [`Self::sockets`].
@@ -90,16 +68,14 @@ impl Prober {
         table: &mut StatsTable,
     ) -> io::Result<()> {
         let mut ended = Vec::new();
-        for (at, probe) in std::mem::take(&mut self.under_way).into_iter().enumerate() {
+        for (at, (probe, sent)) in std::mem::take(&mut self.under_way).into_iter().enumerate() {
             let result = self.results.entry(probe.key).or_default();
             match is_ready.get(at).is_some_and(|&it| it).then(|| probe.outcome()) {
                 Some(Ok(())) => result.answered = now,
                 Some(Err(failure)) => result.failed = Some((now, failure)),
-                None if now > probe.sent + DEADLINE => {
-                    result.failed = Some((now, ProbeFailure::Silent))
-                }
+                None if now > sent + DEADLINE => result.failed = Some((now, ProbeFailure::Silent)),
                 None => {
-                    self.under_way.push(probe);
+                    self.under_way.push((probe, sent));
                     continue;
                 }
             }
@@ -107,44 +83,5 @@ impl Prober {
         }
         self.results.retain(|_, result| now < result.sent + KEPT);
         ended.into_iter().try_for_each(|port| table.set_probe_port(port, false))
-    }
-}
-
-impl Probe {
-    fn open(key: &BackendKey, now: Duration) -> io::Result<Self> {
-        let (to, is_tcp) = (key.socket_addr(), key.protocol() == Protocol::Tcp);
-        let kind = if is_tcp { Type::STREAM } else { Type::DGRAM };
-        let socket = Socket::new(Domain::for_address(to), kind.nonblocking(), None)?;
-        if is_tcp {
-            // The last ACK is held back and a reset sent instead, so the server's `accept` sees nothing.
-            socket.set_tcp_quickack(false)?;
-            socket.set_linger(Some(Duration::ZERO))?;
-        }
-        let any: IpAddr =
-            if to.is_ipv4() { Ipv4Addr::UNSPECIFIED.into() } else { Ipv6Addr::UNSPECIFIED.into() };
-        socket.bind(&SocketAddr::new(any, 0).into())?;
-        let port = socket.local_addr()?.as_socket().map_or(0, |local| local.port());
-        Ok(Self { key: *key, socket, port, sent: now })
-    }
-
-    fn start(&self) -> io::Result<()> {
-        match self.socket.connect(&self.key.socket_addr().into()) {
-            Err(error) if error.raw_os_error() == Some(libc::EINPROGRESS) => Ok(()),
-            Ok(()) if self.key.protocol() == Protocol::Udp => self.socket.send(DNS_QUERY).map(drop),
-            other => other,
-        }
-    }
-
-    /// Of a socket that is ready.
-    fn outcome(&self) -> Result<(), ProbeFailure> {
-        let error = match self.key.protocol() {
-            Protocol::Tcp => self.socket.take_error().unwrap_or_else(Some),
-            Protocol::Udp => (&self.socket).read(&mut [0]).err(),
-        };
-        match error.map(|error| error.kind()) {
-            None | Some(io::ErrorKind::ConnectionReset) => Ok(()),
-            Some(io::ErrorKind::ConnectionRefused) => Err(ProbeFailure::Refused),
-            Some(_) => Err(ProbeFailure::Unreachable),
-        }
     }
 }

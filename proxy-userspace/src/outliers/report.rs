@@ -68,6 +68,10 @@ impl OutlierReport {
             counts: Counts { tried, established, refused, unreachable, timed_out },
         }
     }
+
+    pub fn protocol(&self) -> Option<Protocol> {
+        Protocol::ALL.into_iter().find(|protocol| protocol.as_str() == self.protocol)
+    }
 }
 
 impl fmt::Display for OutlierReport {

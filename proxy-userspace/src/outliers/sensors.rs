@@ -4,15 +4,7 @@ use std::time::Duration;
 
 use proxy_common::{BackendKey, BackendStats, Family};
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum ProbeFailure {
-    Silent,
-    Refused,
-    /// By an ICMP error.
-    Unreachable,
-    /// This node could not even send it.
-    NoRoute,
-}
+pub use crate::host::probe::ProbeFailure;
 
 /// What has come of a backend's recent probes.
 #[derive(Clone, Copy, Debug, Default)]

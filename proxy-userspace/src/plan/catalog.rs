@@ -12,7 +12,10 @@ use super::{
     mesh::ControlPlane,
     problems::{self, Problems, Trouble},
 };
-use crate::cluster::facts::{Change, Decoded, Kind, Name, Service, Slice, Update};
+use crate::cluster::{
+    facts::{Change, Decoded, Kind, Name, Service, Slice, Update},
+    lookup::ServiceFacts,
+};
 
 /// When the cluster began an endpoint change, for measuring how long it took to arrive.
 #[derive(Clone, Copy, Debug)]
@@ -182,6 +185,19 @@ impl Catalog {
             .flatten()
             .filter_map(|name| self.slices.get(name).map(Arc::as_ref))
             .collect()
+    }
+
+    /// Whole, for another thread to work on.
+    pub fn shared_facts(&self, name: &Name) -> ServiceFacts {
+        let owned = self.owned.get(name).into_iter().flatten();
+        ServiceFacts {
+            service: self.services.get(name).cloned(),
+            slices: owned.filter_map(|name| self.slices.get(name).cloned()).collect(),
+        }
+    }
+
+    pub fn shared_slices(&self) -> Vec<Arc<Slice>> {
+        self.slices.values().cloned().collect()
     }
 
     pub fn refusal(&self, kind: FrontendKind, frontend: &Frontend) -> Option<Refusal> {

@@ -161,21 +161,33 @@ pub enum Subject {
     Service(String),
     /// With whether that is one of this node's NodePort addresses.
     Address(SocketAddr, bool),
+    /// The same on any port.
+    Host(IpAddr, bool),
+    Port(u16),
 }
 
 impl Subject {
     pub fn is_dialled_at(&self, frontend: &Frontend) -> bool {
+        let has = |address: IpAddr, is_node: bool| match frontend.node_port {
+            0 => frontend.address.ip() == address,
+            _ => is_node && frontend.address.is_v4() == address.is_ipv4(),
+        };
         match *self {
             Self::Service(_) => true,
-            Self::Address(to, is_node) if frontend.node_port != 0 => {
-                is_node && frontend.port == to.port() && frontend.address.is_v4() == to.is_ipv4()
-            }
-            Self::Address(to, _) => frontend.socket_addr() == to,
+            Self::Address(to, is_node) => has(to.ip(), is_node) && frontend.port == to.port(),
+            Self::Host(address, is_node) => has(address, is_node),
+            Self::Port(port) => frontend.port == port,
         }
     }
 }
 
 impl Plan {
+    /// The Services that have these [`service_key`]s.
+    pub fn names(&self, is_wanted: impl Fn(u64) -> bool) -> Vec<(u64, Name)> {
+        let keyed = self.catalog.services().map(|(name, _)| (service_key(name), name));
+        keyed.filter(|(key, _)| is_wanted(*key)).map(|(key, name)| (key, name.clone())).collect()
+    }
+
     pub fn directory(&self) -> Directory {
         let skip = |kind: Kind, name: &Name, reason: &str, message: String| Skipped {
             name: name.to_string(),

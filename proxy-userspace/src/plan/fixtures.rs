@@ -84,6 +84,7 @@ pub fn slice(service: &str, endpoints: impl IntoIterator<Item = Endpoint>) -> Sl
         family: Family::V4,
         ports: [port(Protocol::Tcp, 8080), port(Protocol::Udp, 8080)].into(),
         endpoints: endpoints.into_iter().collect(),
+        pod_names: Default::default(),
         triggered: None,
     }
 }

@@ -6,6 +6,7 @@ mod admission;
 mod catalog;
 mod claims;
 pub mod describe;
+pub mod endpoints;
 #[cfg(test)]
 pub mod fixtures;
 mod frontends;

@@ -1,15 +1,10 @@
 //! The plan, as the node's firewall is judged against it.
 
-use std::collections::BTreeSet;
-
 use super::{
     frontends::{FrontendKind, cluster_ports, frontends},
     planner::Plan,
 };
 use crate::host::netfilter::conflicts::Served;
-
-/// A firewall that stops Services stops most of them, so a few backends show it.
-const BACKENDS_TRIED: usize = 64;
 
 impl Plan {
     pub fn served(&self) -> Served {
@@ -23,9 +18,6 @@ impl Plan {
                 let backend = self.target(&frontend)?.outside.first()?;
                 Some(((backend.address.ip(), backend.port).into(), frontend.protocol))
             });
-        Served {
-            frontends: self.targets().map(|(frontend, _)| *frontend).collect(),
-            exposed: BTreeSet::from_iter(exposed).into_iter().take(BACKENDS_TRIED).collect(),
-        }
+        Served::new(self.targets().map(|(frontend, _)| *frontend), exposed)
     }
 }

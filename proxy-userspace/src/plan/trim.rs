@@ -75,6 +75,7 @@ pub fn to_backends(
         service: slice.service.clone(),
         ports: slice.ports.clone(),
         endpoints: endpoints.into(),
+        pod_names: Default::default(),
         ..**slice
     };
     slices.iter().zip(kept).map(slice).collect()

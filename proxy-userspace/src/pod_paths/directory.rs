@@ -8,6 +8,9 @@ use crate::cluster::{
     pods::Pod,
 };
 
+/// By [`Pod::uid_on_node`].
+pub type PodNames = HashMap<Arc<str>, String>;
+
 #[derive(Default)]
 pub struct Directory {
     /// By [`Pod::uid_on_node`].
@@ -50,6 +53,10 @@ impl Directory {
             Some(None) if !self.is_withheld => Metadata::Awaited,
             _ => Metadata::Unavailable,
         }
+    }
+
+    pub fn names(&self) -> PodNames {
+        self.pods.iter().map(|(uid, (name, _))| (uid.clone(), name.to_string())).collect()
     }
 
     pub fn name(&self, member: &Member) -> String {

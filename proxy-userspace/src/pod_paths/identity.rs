@@ -40,15 +40,11 @@ impl Cgroups {
 
     /// `None` for a process that our hooks do not cover, such as one of another node in kind.
     pub fn identify(&self, process: u32, netns: Netns) -> Option<Identity> {
-        let listed = fs::read(format!("/proc/{process}/cgroup")).ok()?;
-        let listed = String::from_utf8_lossy(&listed);
-        let own =
-            resolve(&self.namespace_root, listed.lines().find_map(|it| it.strip_prefix("0::"))?);
+        let (own, listed) = self.read(process)?;
         let below_root = own.strip_prefix(&self.root).ok()?;
         // The outermost, since a pod may run a kubelet of its own.
         let pods =
             below_root.ancestors().filter_map(|it| Some((it, uid_in(it.file_name()?.to_str()?)?)));
-        let id = |cgroup: &Path| Some(fs::metadata(cgroup).ok()?.ino());
         if let Some((cgroup, uid)) = pods.last() {
             return Some(Identity { uid: Some(uid), cgroup: id(&self.root.join(cgroup)) });
         }
@@ -59,6 +55,23 @@ impl Cgroups {
         let is_own = uid.is_none() && own != self.root && is_alone();
         Some(Identity { uid, cgroup: id(&own).filter(|_| is_own) })
     }
+
+    /// The id of the process's own cgroup, if our hooks cover that.
+    pub fn leaf(&self, process: u32) -> Option<u64> {
+        self.read(process).and_then(|(own, _)| id(&own).filter(|_| own.starts_with(&self.root)))
+    }
+
+    /// Its cgroup of version 2, and the list of all.
+    fn read(&self, process: u32) -> Option<(PathBuf, String)> {
+        let listed = fs::read(format!("/proc/{process}/cgroup")).ok()?;
+        let listed = String::from_utf8_lossy(&listed).into_owned();
+        let own = listed.lines().find_map(|it| it.strip_prefix("0::"))?;
+        Some((resolve(&self.namespace_root, own), listed))
+    }
+}
+
+fn id(cgroup: &Path) -> Option<u64> {
+    Some(fs::metadata(cgroup).ok()?.ino())
 }
 
 /// `path` may lead upwards from the root of our cgroup namespace.

@@ -19,7 +19,8 @@ mod tracker;
 
 pub use self::{
     decision::PodReport,
-    identity::Cgroups,
+    directory::PodNames,
+    identity::{Cgroups, Identity, Netns},
     inbox::{Inbox, Input, Outbox, PodInterfaces, pod_interfaces},
     sight::Sight,
     tracker::{Observer, Tracker},

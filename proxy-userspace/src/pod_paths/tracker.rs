@@ -16,7 +16,7 @@ use tracing::{debug, info, warn};
 
 use super::{
     decision::{self, Cause, Coverage, Decision, Facts, PodReport},
-    directory::Directory,
+    directory::{Directory, PodNames},
     evidence,
     identity::{Cgroups, Netns},
     inbox::{Inbox, Input, PodInterfaces},
@@ -48,6 +48,7 @@ pub trait Observer {
     fn pods(&self, pods: Vec<PodReport>);
     /// The pods that need their hooks now, and whose CNI plugins are surely done.
     fn started(&self, pods: BTreeSet<NetnsId>);
+    fn names(&self, names: PodNames);
     fn pods_are_withheld(&self, are_withheld: bool);
     fn complaint(&self, name: &Name, pod: &Pod, message: String);
     fn repaired(&self);
@@ -156,6 +157,7 @@ impl<O: Observer> Tracker<O> {
                         self.lookout.expect(Expected::Pod(pod.uid_on_node.clone()));
                     }
                 }
+                self.observer.names(self.pods.names());
                 self.observer.pods_are_withheld(false);
             }
             Input::NoPods => {

@@ -1,17 +1,9 @@
 //! What this process may do to other processes' sockets, found by trying.
 
-use std::{
-    fmt::{self, Display},
-    os::fd::RawFd,
-};
+use std::fmt::{self, Display};
 
-use anyhow::{Result, ensure};
-
-use super::{abort, search::borrow};
-use crate::host::processes::{self, SYS_PTRACE};
-
-/// `CAP_DAC_OVERRIDE` or `CAP_DAC_READ_SEARCH`. Only its owner may otherwise list `/proc/PID/fd`.
-const READ_ANY_DIRECTORY: u64 = 0b110;
+use super::abort;
+use crate::host::descriptors::can_borrow;
 
 /// How a socket is taken off a backend that has gone, best first. Each fallback holds its reason.
 pub enum Means {
@@ -22,7 +14,7 @@ pub enum Means {
 
 impl Means {
     pub fn probe() -> Self {
-        let Err(no_reconnect) = can_borrow() else { return Self::Reconnect };
+        let Err(no_reconnect) = can_borrow("the agent") else { return Self::Reconnect };
         match abort::can_abort() {
             Ok(()) => Self::Abort { no_reconnect },
             Err(no_abort) => Self::None { no_reconnect, no_abort },
@@ -57,16 +49,4 @@ impl Display for Means {
             ),
         }
     }
-}
-
-/// Tries it on some other processes, with a descriptor that cannot exist.
-fn can_borrow() -> Result<()> {
-    ensure!(processes::may(SYS_PTRACE), "the agent may not use other processes' sockets");
-    ensure!(processes::may(READ_ANY_DIRECTORY), "the agent may not list other users' sockets");
-    ensure!(
-        processes::others()?.into_iter().any(|pid| borrow(pid as i32, RawFd::MAX)
-            .is_err_and(|error| error.raw_os_error() == Some(libc::EBADF))),
-        "AppArmor, SELinux or seccomp keeps the agent from other processes' sockets"
-    );
-    Ok(())
 }

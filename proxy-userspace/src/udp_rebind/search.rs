@@ -1,27 +1,12 @@
-//! Other processes' connected UDP sockets, found through `/proc` and borrowed through a pidfd.
+//! Other processes' connected UDP sockets.
 
-use std::{
-    collections::{HashMap, HashSet},
-    fs, io,
-    net::SocketAddr,
-    os::fd::RawFd,
-    path::PathBuf,
-};
+use std::{collections::HashSet, fs, net::SocketAddr, path::PathBuf};
 
-use procfs::{
-    net::UdpState,
-    process::{FDTarget, Process},
-};
+use procfs::{net::UdpState, process::Process};
 use proxy_common::ConnectedUdp;
-use rustix::process::{Pid, PidfdFlags, PidfdGetfdFlags, pidfd_getfd, pidfd_open};
 use socket2::Socket;
 
-/// A copy of another process's descriptor.
-pub fn borrow(process: i32, fd: RawFd) -> io::Result<Socket> {
-    let process =
-        pidfd_open(Pid::from_raw(process).ok_or(io::ErrorKind::NotFound)?, PidfdFlags::empty())?;
-    Ok(pidfd_getfd(process, fd, PidfdGetfdFlags::empty())?.into())
-}
+use crate::host::descriptors::{borrow, sockets_of};
 
 /// The peer of each connected socket in the process's network namespace, by inode.
 pub fn connected_beside(process: &Process) -> impl Iterator<Item = (u64, SocketAddr)> + use<> {
@@ -79,9 +64,7 @@ impl Search {
             }
             for (inode, fd) in sockets_of(&process) {
                 if self.inodes.contains(&inode)
-                    && let Ok(socket) = borrow(process.pid, fd)
-                    // The descriptor may have been reused since it was listed.
-                    && nix::sys::stat::fstat(&socket).is_ok_and(|it| it.st_ino == inode)
+                    && let Ok(socket) = borrow(process.pid, fd, inode)
                 {
                     self.inodes.remove(&inode);
                     if visit(inode, socket) {
@@ -91,13 +74,4 @@ impl Search {
             }
         }
     }
-}
-
-fn sockets_of(process: &Process) -> HashMap<u64, RawFd> {
-    let descriptors = process.fd().into_iter().flatten().flatten();
-    descriptors
-        .filter_map(|entry| {
-            if let FDTarget::Socket(inode) = entry.target { Some((inode, entry.fd)) } else { None }
-        })
-        .collect()
 }

@@ -2,7 +2,7 @@
 
 mod paths;
 mod pods;
-mod privileges;
+pub mod privileges;
 mod programs;
 mod runtimes;
 mod udp;

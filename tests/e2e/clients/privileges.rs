@@ -1,6 +1,6 @@
-//! Agents with fewer privileges than the lab's root.
+//! Agents and commands with fewer privileges than the lab's root.
 
-use std::os::unix::process::CommandExt as _;
+use std::{os::unix::process::CommandExt as _, process::Command};
 
 use anyhow::Result;
 use lab::{Agent, Lab, Place::NodeA};
@@ -10,8 +10,7 @@ pub const READ_ANY_DIRECTORY: [u32; 2] = [1, 2];
 pub const SYS_PTRACE: u32 = 19;
 pub const SYS_ADMIN: u32 = 21;
 
-pub fn start_without<'a>(lab: &'a Lab, capabilities: &'static [u32]) -> Result<Agent<'a>> {
-    let mut command = lab.agent_command(NodeA, &[])?;
+pub fn without(mut command: Command, capabilities: &'static [u32]) -> Command {
     // SAFETY: these are only system calls.
     unsafe {
         command.pre_exec(move || {
@@ -21,6 +20,11 @@ pub fn start_without<'a>(lab: &'a Lab, capabilities: &'static [u32]) -> Result<A
             Ok(())
         })
     };
+    command
+}
+
+pub fn start_without<'a>(lab: &'a Lab, capabilities: &'static [u32]) -> Result<Agent<'a>> {
+    let command = without(lab.agent_command(NodeA, &[])?, capabilities);
     let mut agent = lab.spawn_agent_as(NodeA, command)?;
     agent.await_ready().map(|()| agent)
 }

@@ -1,11 +1,11 @@
 //! `socklb doctor` finds each thing that gets in the way, and leaves nothing behind.
 
 use anyhow::{Result, ensure};
-use lab::{KubeProxyMode, Lab, Place::*, objects};
+use lab::{Family, KubeProxyMode, Lab, Place::*, objects};
 use serde_json::{Value, json};
 
-use super::{assert_snapshot, socklb};
-use crate::{bpftool::bpftool, faults::*, fixture::*, node::take_port};
+use super::{assert_snapshot, finish, socklb};
+use crate::{bpftool::bpftool, clients::privileges::*, faults::*, fixture::*, node::take_port};
 
 fn flags(lab: &Lab) -> String {
     format!("doctor --hostname-override node-a --kubeconfig {}", lab.kubeconfig("socklb").display())
@@ -16,7 +16,8 @@ fn finds(lab: &Lab, code: i32, expected: &[(&str, &str, &str)]) -> Result<()> {
     let found: Value =
         serde_json::from_str(&socklb(lab, &format!("{} --json", flags(lab)), code)?)?;
     let findings = found["findings"].as_array().unwrap();
-    assert!(findings.iter().all(|it| (it["level"] == "ok") == it["remedy"].is_null()), "{found}");
+    let is_trouble = |it: &Value| it["level"] == "warn" || it["level"] == "fail";
+    assert!(findings.iter().all(|it| is_trouble(it) != it["remedy"].is_null()), "{found}");
     expected.iter().try_for_each(|(check, level, text)| {
         let finding = findings.iter().find(|it| it["check"] == *check).unwrap_or(&Value::Null);
         ensure!(
@@ -52,6 +53,65 @@ fn it_is_safe_beside_kube_proxy_and_finds_what_that_leaves() -> Result<()> {
         assert_has(
             &socklb(lab, "doctor", 0)?,
             &["a socklb agent has", "ok    API server", "ok    other balancers"],
+        );
+        Ok(())
+    })
+}
+
+#[test]
+fn it_finds_forwarding_off_and_missing_routes_in_either_family() -> Result<()> {
+    in_lab(|lab| {
+        service(lab, "inner", &[B1])?;
+        lab[NodeA].sysctl(&[("ipv6/conf/all/forwarding", "0")])?;
+        lab[NodeA].ip(&format!("route add unreachable {}", B1.address(Family::V6)))?;
+        let off = "net.ipv6.conf.all.forwarding is 0";
+        finds(
+            lab,
+            0,
+            &[
+                ("forwarding", "warn", off),
+                ("routes", "warn", "no route to fd00:244:2::b (lab/b1)"),
+            ],
+        )?;
+
+        // As in a cloud that routes pods itself.
+        lab.api.balanced("edge", 1, Value::Null, &[B2])?;
+        lab[NodeA].ip(&format!(
+            "route del {}\nroute del {}\nroute replace default via {}",
+            B1.address(Family::V6),
+            NodeB.pod_range(Family::V4),
+            NodeB.address(Family::V4)
+        ))?;
+        finds(lab, 5, &[("forwarding", "fail", off), ("routes", "ok", "answer by the default one")])
+    })
+}
+
+#[test]
+fn it_says_ok_only_for_what_it_has_checked() -> Result<()> {
+    in_lab(|lab| {
+        let mut confined = without(lab.socklb(NodeA)?, &[SYS_ADMIN, SYS_PTRACE]);
+        confined.args(["doctor", "--cgroup-root=/tmp"]);
+        lab[NodeA].nft("table inet wall { chain guard { ip daddr 10.96.0.10 drop; }; }")?;
+        assert_has(
+            &finish(confined, 5)?,
+            &[
+                "FAIL: socklb cannot serve here; see cgroup",
+                "--    packet hooks",
+                "--    routes",
+                "--    firewall",
+                "WARN  UDP sockets",
+            ],
+        );
+
+        // The agent has the metrics port, and another process the one that is asked about.
+        let agent = lab.start_agent(NodeA, &[])?;
+        let _taken = take_port(lab, "0.0.0.0:10999")?;
+        let held = Held::thread(&agent, "health")?;
+        assert_has(&socklb(lab, "doctor", 5)?, &["WARN  agent", "the agent is hung"]);
+        drop(held);
+        assert_has(
+            &socklb(lab, "doctor --healthz-bind-address 0.0.0.0:10999", 5)?,
+            &["FAIL  health port", "ok    metrics port", "ok    agent"],
         );
         Ok(())
     })
@@ -136,7 +196,7 @@ fn it_finds_what_would_stop_or_trouble_the_agent() -> Result<()> {
         let mut powerless = lab[NodeA].command("setpriv");
         powerless.arg("--bounding-set=-all").arg(lab::built(lab::SOCKLB_VARIABLE)?).arg("doctor");
         assert_has(
-            &super::finish(powerless, 5)?,
+            &finish(powerless, 5)?,
             &["it lacks NET_ADMIN, PERFMON, BPF", "FAIL  kernel", "set --kubeconfig"],
         );
         Ok(())

@@ -86,3 +86,24 @@ fn status_names_a_detached_hook_and_a_hung_agent() -> Result<()> {
         names(lab, "explain default/kubernetes", "hook eth0 ingress is detached")
     })
 }
+
+#[test]
+fn status_says_ok_only_for_what_the_agent_has_checked() -> Result<()> {
+    in_lab(|lab| {
+        let checks = |code| anyhow::Ok(super::squeezed(&socklb(lab, "status", code)?));
+        let mut agent = lab.start_agent(NodeA, &["--outlier-detection=off"])?;
+        has(&checks(0)?, "--  reach  not checked")?;
+        let leaving = json!({"spec": {"taints": [{"key": "ToBeDeletedByClusterAutoscaler", "effect": "NoSchedule"}]}});
+        lab.api.patch(&lab::objects::node_path(NodeA), &leaving)?;
+        patiently("the drain", || has(&checks(0)?, "FAIL  node"))?;
+
+        agent.kill();
+        let _agent = lab.spawn_agent(NodeA, &["--master=https://172.30.0.1:1"])?;
+        patiently("an agent with no API", || {
+            let said = checks(5)?;
+            ["--  tables", "--  node", "FAIL  synced", "WARN  api"]
+                .iter()
+                .try_for_each(|it| has(&said, it))
+        })
+    })
+}

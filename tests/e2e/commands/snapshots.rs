@@ -1,17 +1,17 @@
 //! What each command prints about a small, healthy cluster.
 
 use std::{
-    io::{BufRead as _, BufReader, Read as _, Write as _},
+    io::{Read as _, Write as _},
     net::Shutdown,
     os::{
         linux::net::SocketAddrExt as _,
         unix::net::{self, UnixStream},
     },
-    process::{Child, Command, Stdio},
+    process::Command,
     thread,
 };
 
-use anyhow::{Context as _, Result, ensure};
+use anyhow::{Result, ensure};
 use lab::{
     Family::V4,
     Lab,
@@ -23,10 +23,10 @@ use lab::{
 use serde_json::{Value, json};
 
 use super::{assert_snapshot, finish, socklb};
-use crate::{bpftool::dump, fixture::*};
+use crate::fixture::*;
 
 /// A LoadBalancer Service that leaves endpoints out by every rule, a UDP one, and one with SCTP.
-fn populate(lab: &Lab) -> Result<[Service<'_>; 2]> {
+pub fn populate(lab: &Lab) -> Result<[Service<'_>; 2]> {
     let spec = |host: u8, ports: Value| json!({"ipFamilyPolicy": "SingleStack", "clusterIP": format!("10.96.0.{host}"), "ports": ports});
     let mut exposed = spec(10, json!([{"name": "tcp", "port": 80, "nodePort": 30080}]));
     (
@@ -168,7 +168,7 @@ fn help_has_examples_and_exit_codes_and_the_version_names_its_commit_and_layout(
         .concat();
     let mut help = run(&["--version"])?;
     for command in
-        ["run", "status", "services", "explain", "trace", "doctor", "cleanup", "completions"]
+        "run status services explain flows top trace doctor cleanup completions".split(' ')
     {
         let text = run(&[command, "-h"])?;
         assert_has(&text, &["Example", "Exit codes: 0"]);
@@ -187,94 +187,4 @@ fn help_has_examples_and_exit_codes_and_the_version_names_its_commit_and_layout(
         assert_has(&run(&["completions", shell])?, &["explain", "from-file"]);
     }
     Ok(())
-}
-
-/// Returns once it is tracing.
-fn start_trace(lab: &Lab, arguments: &str) -> Result<Child> {
-    let mut trace = lab
-        .socklb(NodeA)?
-        .arg("trace")
-        .args(arguments.split(' '))
-        .stdout(Stdio::piped())
-        .stderr(Stdio::piped())
-        .spawn()?;
-    let mut line = String::new();
-    BufReader::new(trace.stderr.as_mut().context("no output")?).read_line(&mut line)?;
-    has(&line, "Tracing").map(|()| trace)
-}
-
-#[test]
-fn trace_shows_both_paths_filters_keeps_to_its_rate_and_ends_with_its_command() -> Result<()> {
-    in_lab(|lab| {
-        let [web, dns] = populate(lab)?;
-        let agent = lab.start_agent(NodeA, &[])?;
-        await_pods(&agent, 2)?;
-        let traced = |arguments: &str, traffic: &dyn Fn() -> Result<()>| {
-            let trace = start_trace(lab, arguments)?;
-            traffic()?;
-            anyhow::Ok(String::from_utf8(trace.wait_with_output()?.stdout)?)
-        };
-        let dial = || {
-            traffic::connect_udp(&lab[A1], dns.port(V4, 53), PATIENCE)?;
-            traffic::ask_tcp(&lab[A1], web.frontend(V4), PATIENCE)?;
-            traffic::ask_tcp(&lab[Outside], web.node_port(NodeA, V4), PATIENCE)?;
-            ensure!(traffic::ask_tcp(&lab[A1], web.balancer(V4), PATIENCE / 20).is_err());
-            Ok(())
-        };
-        let text = traced("lab/web --count 3 --duration 20s", &dial)?;
-        assert_has(
-            &text,
-            &[
-                "socket  pid ",
-                "-> 10.244.2.11:8080",
-                " on eth0 ",
-                "-> 10.244.1.12:8080",
-                "left to the packet path",
-            ],
-        );
-        if lab::guest::certificate().is_some() {
-            return Ok(());
-        }
-        assert_snapshot("trace.txt", &text);
-        assert_snapshot(
-            "trace.json",
-            &traced("172.30.0.100 --count 1 --duration 20s --json", &dial)?,
-        );
-        assert_has(
-            &traced("10.244.1.11 --count 1 --duration 20s", &|| {
-                traffic::ask_tcp(&lab[A1], web.balancer(V4), PATIENCE / 20)
-                    .err()
-                    .map(drop)
-                    .context("it got through")
-            })?,
-            &["denied: outside the source ranges"],
-        );
-
-        let flood = traced(":53 --rate 10 --duration 2s --json", &|| {
-            (0..500).try_for_each(|_| {
-                Ok(traffic::connect_udp(&lab[A1], dns.port(V4, 53), PATIENCE).map(drop)?)
-            })
-        })?;
-        let lines: Vec<Value> =
-            flood.lines().map(serde_json::from_str).collect::<Result<_, _>>()?;
-        let missed: u64 = lines.iter().filter_map(|it| it["missed"].as_u64()).sum();
-        assert!(
-            (1..=21).contains(&lines.iter().filter(|it| it["path"] == "socket").count())
-                && missed > 400,
-            "{flood}"
-        );
-
-        let mut trace = start_trace(lab, ":53")?;
-        assert_has(&socklb(lab, "trace", 1)?, &["another `socklb trace` is running"]);
-        trace.kill()?;
-        trace.wait()?;
-        lab::eventually("tracing to switch itself off", seconds(3), || {
-            traffic::connect_udp(&lab[A1], dns.port(V4, 53), PATIENCE)?;
-            ensure!(
-                dump(&lab[NodeA], &format!("pinned {PIN_DIR}/live/tracer_v1"))?[0]["value"]["until_ns"]
-                    == 0
-            );
-            Ok(())
-        })
-    })
 }

@@ -112,8 +112,12 @@ fn an_ejection_is_told_in_the_log_the_metrics_the_commands_and_one_event() -> Re
             assert_eq!(output.status.code(), Some(code), "{command}");
         }
         assert_has(&agent.log(), &[&format!("ejected {backend}: ")]);
-        assert_has(&agent.probe("/healthz")?.expect(200)?.body, &["1 ejected, 0 failing"]);
-        assert_eq!(agent.metric("socklb_outliers{state=\"ejected\"}")?, 1.0);
+        // By now it may be on trial, for a moment.
+        patiently("a warning", || {
+            has(&agent.probe("/healthz")?.expect(200)?.body, "1 ejected, 0 failing")?;
+            anyhow::ensure!(agent.metric("socklb_outliers{state=\"ejected\"}")? == 1.0);
+            Ok(())
+        })?;
         let total = |outcome| {
             agent.metric(&format!(
                 "socklb_backend_attempts_total{{outcome=\"{outcome}\",protocol=\"TCP\"}}"

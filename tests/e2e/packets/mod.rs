@@ -6,7 +6,7 @@ pub mod flow_table;
 mod interfaces;
 mod object;
 mod oracle;
-mod rig;
+pub mod rig;
 mod sizing;
 mod transfers;
 pub mod wire;

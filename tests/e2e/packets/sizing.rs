@@ -18,7 +18,9 @@ const ESTABLISHED: &str = "socklb_flows{state=\"established\"}";
 const QUIET_MIB: f64 = 16.0;
 
 /// These allocate as they fill. Before Linux 6.4 they report the most that they could take.
-const ON_DEMAND: [&str; 7] = [
+const ON_DEMAND: [&str; 9] = [
+    "backend_stats",
+    "traffic",
     "addresses",
     "interfaces",
     "frontend_addresses",
@@ -87,6 +89,10 @@ fn the_table_grows_under_a_surge_from_two_cpus_and_shrinks_after_it() -> Result<
         );
         ensure!(table.shape.slots > small && passed < 0.08);
         drop(table);
+        let began = std::time::Instant::now();
+        let listed = crate::commands::socklb(lab, "flows", 0)?;
+        println!("  `socklb flows` listed them in {} ms", began.elapsed().as_millis());
+        assert_eq!(listed.matches(" established ").count(), count as usize);
 
         Rig::with(lab, |rig| {
             let reset = Numbers { sequence: 8, acknowledged: 0, window: 0, scale: None };

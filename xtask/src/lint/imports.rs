@@ -20,8 +20,9 @@ const CRATES: [&str; 4] =
     ["proxy-common/src/lib.rs", "proxy-ebpf/src/main.rs", AGENT, "xtask/src/main.rs"];
 const AGENT: &str = "proxy-userspace/src/lib.rs";
 /// The agent's folders, top first. Each imports only from those after it.
-const LAYERS: [&str; 10] = [
+const LAYERS: [&str; 11] = [
     "cli",
+    "survey",
     "agent",
     "health",
     "outliers",

@@ -5,7 +5,7 @@
 use core::mem::offset_of;
 
 use aya_ebpf::{macros::classifier, programs::TcContext};
-use proxy_common::{Chore, Flow, FlowKey, SlotId, Tally, Task};
+use proxy_common::{Chore, Flow, FlowKey, FlowPage, SlotId, Tally, Task};
 
 use super::{
     index::{self, Entry},
@@ -35,12 +35,36 @@ fn run(skb: Skb) -> Option<u64> {
     }
     let table = SlotId(first).table();
     slot::flows.get(table).filter(|_| index::exists(table))?;
+    if task == Task::List as u32 {
+        return Some(list(skb, first, now));
+    }
     let mut tallies = 0_u64;
     for offset in 0..Chore::SLOTS {
         let tally = socklb_visit(first.wrapping_add(offset).into(), task.into(), now.into());
         tallies = tallies.wrapping_add(tally);
     }
     Some(tallies)
+}
+
+/// Fills a [`FlowPage`].
+#[inline(always)]
+fn list(skb: Skb, first: u32, now: u32) -> u64 {
+    let mut next = first;
+    for listed in 0..FlowPage::FLOWS as u32 {
+        let found = socklb_next_open(next.into(), now.into());
+        let flow = Handle::of_argument(found).filter(|flow| is_listed(*flow, now));
+        let offset = offset_of!(FlowPage, flows) as u32 + listed * size_of::<Flow>() as u32;
+        if flow.is_none_or(|flow| skb.store(offset, flow.get(), 0).is_none()) {
+            return FlowPage::answer((found as u32).wrapping_sub(first), listed);
+        }
+        next = (found as u32).wrapping_add(1);
+    }
+    FlowPage::answer(next.wrapping_sub(first), FlowPage::FLOWS as u32)
+}
+
+#[inline(always)]
+fn is_listed(flow: Handle, now: u32) -> bool {
+    flow.get().is_open(now) && !flow.has_moved()
 }
 
 #[inline(always)]
@@ -103,7 +127,25 @@ fn leave(flow: Handle, now: u32) -> bool {
     has_left
 }
 
-// These two are global functions, so that each is verified once.
+// These are global functions, so that each is verified once.
+
+/// The first slot from `first` on that has an open flow, or else the one at which the search ends.
+#[unsafe(no_mangle)]
+#[inline(never)]
+extern "C" fn socklb_next_open(first: u64, now: u64) -> u64 {
+    for id in (0..u64::from(Chore::SLOTS)).map(|offset| first.wrapping_add(offset)) {
+        if socklb_is_listed(id, now) != 0 {
+            return id;
+        }
+    }
+    first.wrapping_add(Chore::SLOTS.into())
+}
+
+#[unsafe(no_mangle)]
+#[inline(never)]
+extern "C" fn socklb_is_listed(id: u64, now: u64) -> u64 {
+    Handle::of_argument(id).is_some_and(|flow| is_listed(flow, now as u32)).into()
+}
 
 /// Returns the slot's [`Tally::one`], or 0.
 #[unsafe(no_mangle)]

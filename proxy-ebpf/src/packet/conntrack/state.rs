@@ -7,7 +7,6 @@ use crate::{
     maps,
     packet::{
         context::{self, PacketContext},
-        handshake,
         skb::Skb,
         wire::{self, FIN, SYN, Tcp},
     },
@@ -19,19 +18,21 @@ const WINDOW_SCALE: u8 = 3;
 /// No stack puts more before its window scale.
 const MAX_OPTIONS: u32 = 12;
 
+/// Returns whether the packet is the backend's reply to a SYN.
 #[inline(always)]
-pub fn track(skb: Skb, flow: Handle, from: Side, ctx: &mut PacketContext) {
-    let Some(settings) = maps::settings() else { return };
+pub fn track(skb: Skb, flow: Handle, from: Side, ctx: &mut PacketContext) -> bool {
+    let Some(settings) = maps::settings() else { return false };
     let state = &mut flow.get().state;
     if !ctx.packet.is_tcp() {
-        return state.track_udp(from, ctx.now, &settings.timeouts);
+        state.track_udp(from, ctx.now, &settings.timeouts);
+        return false;
     }
     read_segment(skb, ctx);
-    if state.is_routine(&ctx.segment) {
-        state.track_data(from, &ctx.segment, ctx.now, &settings.timeouts);
-    } else {
-        socklb_track(flow.argument(), (from == Side::Client).into());
+    if !state.is_routine(&ctx.segment) {
+        return socklb_track(flow.argument(), (from == Side::Client).into()) != 0;
     }
+    state.track_data(from, &ctx.segment, ctx.now, &settings.timeouts);
+    false
 }
 
 #[inline(always)]
@@ -80,7 +81,7 @@ extern "C" fn socklb_read_scale() -> u64 {
     0
 }
 
-/// Both sides' packets may change the phase, and at the same time.
+/// Both sides' packets may change the phase, and at the same time. Returns 1 for a reply to a SYN.
 #[unsafe(no_mangle)]
 #[inline(never)]
 extern "C" fn socklb_track(id: u64, is_client: u64) -> u64 {
@@ -93,9 +94,7 @@ extern "C" fn socklb_track(id: u64, is_client: u64) -> u64 {
             #[inline(always)]
             || flow.get().state.track_tcp(from, &ctx.segment, ctx.now, &settings.timeouts),
         );
-        if was_waiting && from == Side::Backend {
-            handshake::replied(flow.get());
-        }
+        return (was_waiting && from == Side::Backend).into();
     }
     0
 }

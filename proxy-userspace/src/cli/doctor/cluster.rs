@@ -1,18 +1,13 @@
 //! What `doctor` tries and looks for in the cluster.
 
-use std::{
-    net::{IpAddr, Ipv4Addr},
-    sync::Arc,
-    time::Duration,
-};
+use std::{net::IpAddr, sync::Arc, time::Duration};
 
 use anyhow::{Context as _, Result, anyhow, ensure};
 use kube::{Client, api::PostParams, core::Request};
-use proxy_common::Protocol;
 use serde_json::{Value, json};
 use tokio::time::timeout;
 
-use super::findings::Findings;
+use super::{findings::Findings, network::Services};
 use crate::{
     cli::{flags::Cluster, output::some_of},
     cluster::{
@@ -20,8 +15,7 @@ use crate::{
         node::Node,
         watch::{FirstList, Watch, WatchEvent, Watched},
     },
-    host::netfilter::conflicts::Served,
-    plan::{Plan, Size, mesh::ControlPlane},
+    plan::{Plan, Size, endpoints::Scope, mesh::ControlPlane},
 };
 
 const DEADLINE: Duration = Duration::from_secs(30);
@@ -31,7 +25,6 @@ pub fn can_log_in(flags: &Cluster) -> bool {
 }
 
 /// What the API server lists.
-#[derive(Default)]
 pub struct Listed {
     services: Vec<(Name, Service)>,
     slices: Vec<(Name, Slice)>,
@@ -39,8 +32,7 @@ pub struct Listed {
 }
 
 impl Listed {
-    /// Where nothing is exposed yet, the firewall is judged by a backend that might be.
-    pub fn served(self) -> Served {
+    pub fn services(self) -> Services {
         fn all<T>(objects: Vec<(Name, T)>) -> Update<T> {
             Update::All(
                 objects
@@ -54,26 +46,20 @@ impl Listed {
         plan.apply(Change::Services(all(self.services)));
         plan.apply(Change::Slices(all(self.slices)));
         plan.settle();
-        let mut served = plan.served();
-        if served.exposed.is_empty() {
-            let address = self.pod_address.unwrap_or(Ipv4Addr::new(192, 0, 2, 1).into());
-            served.exposed.push(((address, 8080).into(), Protocol::Tcp as u16));
-        }
-        served
+        let endpoints = Some(Scope::Sample.pick(&plan.slices_for(&Scope::Sample)));
+        Services { served: plan.served(), endpoints, pod_address: self.pod_address }
     }
 }
 
-pub fn examine(found: &mut Findings, flags: &Cluster) -> Listed {
+pub fn examine(found: &mut Findings, flags: &Cluster) -> Option<Listed> {
     let tried = flags.api.access().once(async |client| {
         timeout(DEADLINE, try_api(client, flags.node_name()?))
             .await
             .context("the API server does not answer; check its address")?
     });
-    let Some((listed, denied)) = found.require("API server", tried, |_| {
+    let (listed, denied) = found.require("API server", tried, |_| {
         "Services, EndpointSlices and this Node can be listed and watched".into()
-    }) else {
-        return Listed::default();
-    };
+    })?;
     let services = &listed.services;
     let denied = (!denied.is_empty()).then(|| {
         format!(
@@ -96,7 +82,7 @@ pub fn examine(found: &mut Findings, flags: &Cluster) -> Listed {
         )
     });
     found.warn("SCTP", sctp, "no Service uses it");
-    listed
+    Some(listed)
 }
 
 /// The lists, and the writes that are not allowed.

@@ -3,12 +3,13 @@
 use anyhow::Result;
 use serde::Serialize;
 
-use crate::cli::output::{Found, Page};
+use crate::cli::output::{Found, Page, UNCHECKED};
 
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Serialize)]
 #[serde(rename_all = "lowercase")]
 pub enum Level {
     Ok,
+    Unchecked,
     Warn,
     Fail,
 }
@@ -35,6 +36,12 @@ impl Findings {
             detail: detail.into(),
             remedy: None,
         });
+    }
+
+    /// `why` it could not be checked.
+    pub fn skip(&mut self, check: &'static str, why: &str) {
+        let detail = format!("not checked, since {why}");
+        self.findings.push(Finding { check, level: Level::Unchecked, detail, remedy: None });
     }
 
     /// Every error of ours ends in its remedy, after a semicolon.
@@ -68,26 +75,34 @@ impl Findings {
             .ok()
     }
 
-    /// Settles whether anything would stop the agent, and returns that.
+    /// Settles whether anything would stop the agent or its Services, and returns that.
     pub fn conclude(&mut self) -> Found {
         self.ok = self.findings.iter().all(|it| it.level != Level::Fail);
         Found::trouble_if(!self.ok)
     }
 
     pub fn write(&self, page: &mut Page) {
-        let count = |level| self.findings.iter().filter(|it| it.level == level).count();
-        page.line(match (count(Level::Fail), count(Level::Warn)) {
-            (0, 0) => "ok: socklb can run here".into(),
-            (0, warnings) => {
-                format!("WARN: socklb can run here; warnings to read first: {warnings}")
-            }
-            (failures, _) => format!("FAIL: socklb cannot run here; failed checks: {failures}"),
+        let those = |level| {
+            let mut checks = Vec::from_iter(
+                self.findings.iter().filter(|it| it.level == level).map(|it| it.check),
+            );
+            checks.dedup();
+            Some(checks.join(", ")).filter(|all| !all.is_empty())
+        };
+        page.line(match (those(Level::Fail), those(Level::Warn), those(Level::Unchecked)) {
+            (Some(failed), ..) => format!("FAIL: socklb cannot serve here; see {failed}"),
+            (_, Some(warned), _) => format!("WARN: socklb can run here; first see {warned}"),
+            (.., Some(unchecked)) => format!("ok: socklb can run here; not checked: {unchecked}"),
+            _ => "ok: socklb can run here".into(),
         });
         page.line("");
         let rows = self.findings.iter().flat_map(|finding| {
-            let first =
-                [["ok", "WARN", "FAIL"][finding.level as usize], finding.check, &finding.detail]
-                    .map(String::from);
+            let first = [
+                ["ok", UNCHECKED, "WARN", "FAIL"][finding.level as usize],
+                finding.check,
+                &finding.detail,
+            ]
+            .map(String::from);
             [first].into_iter().chain(
                 finding
                     .remedy

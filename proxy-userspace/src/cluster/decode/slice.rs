@@ -10,7 +10,7 @@ use super::{
     text::{Text, lenient_ip, text},
     watched::{Selector, Watched},
 };
-use crate::cluster::facts::{Endpoint, Fingerprint, Hint, Kind, Name, Slice, ZoneHints};
+use crate::cluster::facts::{Endpoint, Fingerprint, Hint, Kind, Name, PodNames, Slice, ZoneHints};
 
 #[derive(Default, Deserialize)]
 #[serde(rename_all = "camelCase", bound(deserialize = "'de: 'a"))]
@@ -38,9 +38,11 @@ message!(RawEndpoint<'a> {
 #[derive(Default, Deserialize)]
 #[serde(bound(deserialize = "'de: 'a"))]
 struct Reference<'a> {
+    kind: Option<Text<'a>>,
+    name: Option<Text<'a>>,
     uid: Option<Text<'a>>,
 }
-message!(Reference<'a> { 4 => uid });
+message!(Reference<'a> { 1 => kind, 3 => name, 4 => uid });
 
 #[derive(Clone, Copy, Default, Deserialize)]
 struct Conditions {
@@ -89,15 +91,20 @@ fn slice(raw: &RawSlice<'_>, node_name: &str) -> Option<Slice> {
     // Sized at once, because memory that is given back by shrinking is seldom used again.
     let written = raw.endpoints.as_deref().unwrap_or_default();
     let mut endpoints = Vec::with_capacity(written.len());
-    endpoints.extend(
-        (written.iter().filter_map(|raw| endpoint(raw, node_name)))
-            .filter(|endpoint| Family::of(endpoint.address) == family),
-    );
+    let mut pod_names = Vec::with_capacity(written.len());
+    for raw in written {
+        let is_of_family = |endpoint: &Endpoint| Family::of(endpoint.address) == family;
+        let Some(endpoint) = endpoint(raw, node_name).filter(is_of_family) else { continue };
+        let pod = raw.target_ref.as_ref().filter(|it| matches!(text(&it.kind), None | Some("Pod")));
+        endpoints.push(endpoint);
+        pod_names.push(pod.and_then(|pod| text(&pod.name)).unwrap_or_default());
+    }
     Some(Slice {
         service: Name::new(&raw.metadata.namespace.0, owner),
         family,
         ports: raw.ports.iter().flatten().filter_map(RawPort::usable).collect(),
         endpoints: endpoints.into(),
+        pod_names: PodNames::new(pod_names),
         triggered: trigger_time.and_then(|time| humantime::parse_rfc3339(time).ok()),
     })
 }

@@ -55,7 +55,7 @@ pub fn link_detach(link: BorrowedFd<'_>) -> io::Result<()> {
 /// A query: aya's `LinkInfo` does not say what a link is attached to.
 pub fn link_info(link: BorrowedFd<'_>) -> io::Result<bpf_link_info> {
     // SAFETY: it is all integers, and with its pointers zero the kernel writes nowhere else.
-    unsafe { info(link, mem::zeroed()) }
+    unsafe { info(link, |_| {}) }
 }
 
 /// A query: aya lists a program's maps only after opening it by id, which needs CAP_SYS_ADMIN.
@@ -63,23 +63,29 @@ pub fn map_ids(program: BorrowedFd<'_>) -> io::Result<Vec<u32>> {
     // The verifier allows a program no more.
     let mut ids = vec![0_u32; 64];
     let (map_ids, nr_map_ids) = (ids.as_mut_ptr() as u64, ids.len() as u32);
+    let ask = |it: &mut bpf_prog_info| (it.map_ids, it.nr_map_ids) = (map_ids, nr_map_ids);
     // SAFETY: it is all integers, and its one pointer comes with its buffer's length.
-    let found = unsafe { info(program, bpf_prog_info { map_ids, nr_map_ids, ..mem::zeroed() }) }?;
+    let found = unsafe { info(program, ask) }?;
     ids.truncate(found.nr_map_ids as usize);
     Ok(ids)
 }
 
 /// # Safety
-/// Any bytes must be a valid `T`, and each pointer in `asked` must be null or valid.
-unsafe fn info<T>(object: BorrowedFd<'_>, mut asked: T) -> io::Result<T> {
+/// Any bytes must be a valid `T`, and each pointer that `ask` sets must be valid.
+unsafe fn info<T>(object: BorrowedFd<'_>, ask: impl FnOnce(&mut T)) -> io::Result<T> {
+    // Never moved, which would lose its padding's zeros. An older kernel refuses anything else there.
+    let mut asked = mem::MaybeUninit::<T>::zeroed();
+    // SAFETY: by the caller's promise.
+    ask(unsafe { asked.assume_init_mut() });
     let fill = |attr: &mut bpf_attr| {
         attr.info.bpf_fd = raw(object);
         attr.info.info_len = size_of::<T>() as u32;
-        attr.info.info = &raw mut asked as u64;
+        attr.info.info = asked.as_mut_ptr() as u64;
     };
     // SAFETY: the kernel writes at most `info_len` bytes there, and the caller answers for the rest.
     unsafe { bpf(bpf_cmd::BPF_OBJ_GET_INFO_BY_FD, fill) }.0?;
-    Ok(asked)
+    // SAFETY: as above.
+    Ok(unsafe { asked.assume_init() })
 }
 
 /// What programs are attached to.

@@ -4,8 +4,8 @@ use std::{ops::Add, path::Path};
 
 use anyhow::{Context as _, Result, ensure};
 use aya::programs::{SchedClassifier, TestRun as _, TestRunOptions};
-use proxy_common::{Chore, Flow, SlotId, Tally, Task};
-use zerocopy::{FromZeros as _, IntoBytes as _};
+use proxy_common::{Chore, Flow, FlowPage, SlotId, Tally, Task};
+use zerocopy::{FromBytes, FromZeros as _, Immutable, IntoBytes};
 
 use super::table::Control;
 use crate::datapath::bpf::{
@@ -64,11 +64,11 @@ impl Chores {
         program.map(Self).context("cannot open the flow table's program")
     }
 
-    /// The answer, unless the program could not do it.
-    fn run(&self, chore: Chore) -> Result<Option<Census>> {
-        let mut answer = chore;
+    /// The frame as the program leaves it, unless it could not do the task.
+    fn exchange<F: Copy + FromBytes + IntoBytes + Immutable>(&self, frame: F) -> Result<Option<F>> {
+        let mut answer = frame;
         let options = TestRunOptions {
-            data_in: Some(chore.as_bytes()),
+            data_in: Some(frame.as_bytes()),
             data_out: Some(answer.as_mut_bytes()),
             ..TestRunOptions::new()
         };
@@ -77,7 +77,29 @@ impl Chores {
             .test_run(options)
             .map_err(errno)
             .context("cannot run the flow table's program")?;
-        Ok((ran.return_value == Chore::DONE).then(|| Census::of(answer.tallies)))
+        Ok((ran.return_value == Chore::DONE).then_some(answer))
+    }
+
+    fn run(&self, chore: Chore) -> Result<Option<Census>> {
+        Ok(self.exchange(chore)?.map(|answer| Census::of(answer.tallies)))
+    }
+
+    /// Passes on the open flows of the table in `place`, for as long as it is there.
+    pub fn list(
+        &self,
+        control: &Control,
+        place: u32,
+        visit: &mut impl FnMut(&Flow) -> Result<()>,
+    ) -> Result<()> {
+        let (shape, mut next) = (control.shape(place), 0);
+        while next < shape.slots && control.shape(place) == shape {
+            let mut page = FlowPage::new_zeroed();
+            (page.chore.task, page.chore.first) = (Task::List as u32, SlotId::new(place, next));
+            let page = self.exchange(page)?.ok_or(MapMissing)?;
+            page.listed().iter().try_for_each(&mut *visit)?;
+            next += page.visited().max(1);
+        }
+        Ok(())
     }
 
     /// Visits each slot of the table in `place`, if there is one.

@@ -18,6 +18,20 @@ pub struct Served {
     pub exposed: Vec<(SocketAddr, u16)>,
 }
 
+impl Served {
+    /// In each family. A firewall that stops Services stops most of them, so a few backends show it.
+    const BACKENDS_TRIED: usize = 32;
+
+    pub fn new(
+        frontends: impl Iterator<Item = Frontend>,
+        exposed: impl Iterator<Item = (SocketAddr, u16)>,
+    ) -> Self {
+        let (v4, v6): (BTreeSet<_>, _) = exposed.partition(|(backend, _)| backend.is_ipv4());
+        let some = [v4, v6].into_iter().flat_map(|all| all.into_iter().take(Self::BACKENDS_TRIED));
+        Self { frontends: frontends.collect(), exposed: some.collect() }
+    }
+}
+
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 enum Kind {
     DnatStatus,

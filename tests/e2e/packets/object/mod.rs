@@ -1,5 +1,6 @@
 //! The TC programs alone: loaded from their object and attached nowhere, with no agent and no cluster.
 
+mod dead_code;
 mod flows;
 mod races;
 mod rewriting;
