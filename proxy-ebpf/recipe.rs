@@ -37,8 +37,8 @@ fn libraries(workspace: &Path) -> OsString {
     Vec::from_iter(own.into_iter().chain(inherited)).join(":".as_ref())
 }
 
-/// `cargo build` or `cargo clippy` for the programs, to run on machines of architecture `arch`.
-pub fn cargo(subcommand: &str, workspace: &Path, target: &Path, arch: &str) -> Command {
+/// `cargo build` or `cargo clippy` for the programs. One object serves every architecture.
+pub fn cargo(subcommand: &str, workspace: &Path, target: &Path) -> Command {
     let mut cargo = Command::new(env::var_os("CARGO").unwrap_or_else(|| "cargo".into()));
     cargo
         .current_dir(workspace)
@@ -50,10 +50,8 @@ pub fn cargo(subcommand: &str, workspace: &Path, target: &Path, arch: &str) -> C
         .env("LD_LIBRARY_PATH", libraries(workspace))
         // There is no prebuilt `core` for BPF, and building it is an unstable feature.
         .env("RUSTC_BOOTSTRAP", "1")
-        .env(
-            "CARGO_ENCODED_RUSTFLAGS",
-            format!("--cfg=bpf_target_arch=\"{arch}\"\x1f-Clink-arg=--btf"),
-        )
+        // aya wants an architecture, for registers' layouts that no program of ours reads.
+        .env("CARGO_ENCODED_RUSTFLAGS", "--cfg=bpf_target_arch=\"x86_64\"\x1f-Clink-arg=--btf")
         // Set only for a build script, so they would make its builds and xtask's undo each other.
         .env_remove("HOST")
         .env_remove("RUSTC")

@@ -21,9 +21,14 @@ fn main() -> Result<(), String> {
     let workspace = PathBuf::from(variable("CARGO_MANIFEST_DIR")?).join("..");
     // Shared by all profiles, so that the programs are built once.
     let out_dir = PathBuf::from(variable("OUT_DIR")?);
-    let target = out_dir.ancestors().nth(4).ok_or("OUT_DIR is not inside a target directory")?;
+    let mut target =
+        out_dir.ancestors().nth(4).ok_or("OUT_DIR is not inside a target directory")?;
+    // Under `--target`, there is one more directory.
+    if target.ends_with(variable("TARGET")?) {
+        target = target.parent().unwrap_or(target);
+    }
 
-    let status = recipe::cargo("build", &workspace, target, &variable("CARGO_CFG_TARGET_ARCH")?)
+    let status = recipe::cargo("build", &workspace, target)
         .status()
         .map_err(|error| format!("cannot run cargo: {error}"))?;
     if !status.success() {

@@ -10,7 +10,7 @@ use zerocopy::{FromBytes, Immutable, IntoBytes, transmute};
 
 use crate::{
     address::Address,
-    tables::{Backend, Protocol},
+    tables::{Backend, Frontend, Protocol},
 };
 
 /// In the order of caution, so that the greater of the node's and a Service's applies.
@@ -47,9 +47,15 @@ impl BackendKey {
         Self { address: backend.address, port: backend.port, protocol: protocol as u16, _pad: 0 }
     }
 
+    /// For one of `frontend`'s backends.
+    #[inline(always)]
+    pub fn behind(frontend: &Frontend, backend: &Backend) -> Self {
+        Self { address: backend.address, port: backend.port, protocol: frontend.protocol, _pad: 0 }
+    }
+
     #[inline(always)]
     pub fn protocol(&self) -> Protocol {
-        if self.protocol == Protocol::Udp as u16 { Protocol::Udp } else { Protocol::Tcp }
+        Protocol::from_code(self.protocol).unwrap_or(Protocol::Tcp)
     }
 
     pub fn socket_addr(&self) -> SocketAddr {

@@ -238,7 +238,7 @@ impl Connection {
     }
 
     #[inline(always)]
-    fn sides(&mut self, from: Side) -> (&mut Sender, &mut Sender) {
+    pub(crate) fn sides(&mut self, from: Side) -> (&mut Sender, &mut Sender) {
         match from {
             Side::Client => (&mut self.client, &mut self.backend),
             Side::Backend => (&mut self.backend, &mut self.client),

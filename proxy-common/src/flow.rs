@@ -2,11 +2,7 @@
 
 use zerocopy::{FromBytes, Immutable, IntoBytes, transmute};
 
-use crate::{
-    address::Address,
-    connection::Connection,
-    tables::{Frontend, Protocol},
-};
+use crate::{address::Address, connection::Connection, tables::Frontend};
 
 /// Which of an interface's two TC hooks a packet is at.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
@@ -55,9 +51,8 @@ impl Tuple {
     /// The frontend that its destination would be.
     #[inline(always)]
     pub fn frontend(&self) -> Frontend {
-        let is_tcp = self.protocol == Protocol::Tcp as u16;
-        let protocol = if is_tcp { Protocol::Tcp } else { Protocol::Udp };
-        Frontend::new(self.destination, self.destination_port, protocol)
+        let Self { destination: address, destination_port: port, protocol, .. } = *self;
+        Frontend { address, port, protocol, node_port: 0 }
     }
 }
 

@@ -53,9 +53,9 @@ fn the_node_tables_keep_layout_1() {
     assert_eq!([I::ETHERNET, I::POD, I::HOST_SOCKETS_ONLY, I::CLOSED, I::MINOR], [1, 2, 4, 8, 16]);
     assert_eq!([I::SUBNETS, I::NOT_LOCAL], [32, 64]);
     assert_layout!(SubnetKey, 24, { device: 0..8, address: 8..24 });
-    assert_layout!(NatSettings, 184, {
-        timeouts: 0..48, pod_ranges: 48..112, service_spans: 112..176, masquerade_all: 176..178,
-        outlier_detection: 178..180, host_sockets_only: 180..182, paths_by_pod: 182..184,
+    assert_layout!(NatSettings, 192, {
+        timeouts: 0..56, pod_ranges: 56..120, service_spans: 120..184, masquerade_all: 184..186,
+        outlier_detection: 186..188, host_sockets_only: 188..190, paths_by_pod: 190..192,
     });
     assert_layout!(ServiceOptions, 8, { path: 0..1, outlier_detection: 1..2 });
     assert_eq!((Interface::NODE, HealthPort::NOT_IN_FAMILY), (0, -1));
@@ -163,7 +163,7 @@ fn counters_and_traces_keep_version_1() {
     assert_layout!(Caller, 32, { netns_cookie: 0..8, cgroup: 8..16, command: 16..32 });
     assert_layout!(TraceSubject, 32, { other_address: 0..16, netns_cookie: 16..24, cgroup: 24..32 });
     assert_layout!(TrafficKey, 32, { service_port: 0..8, backend: 8..32 });
-    assert_layout!(Traffic, 72, { connections: 0..8, failures: 8..56, made_ns: 56..64, used_ns: 64..72 });
+    assert_layout!(Traffic, 80, { connections: 0..8, failures: 8..56, answered: 56..64, made_ns: 64..72, used_ns: 72..80 });
     let counters = [
         "translated",
         "refused",

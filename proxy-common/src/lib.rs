@@ -6,9 +6,11 @@
 
 mod address;
 mod affinity;
+mod association;
 mod backend_stats;
 mod connection;
 mod counter;
+pub mod crc32c;
 mod flow;
 mod flow_table;
 mod flow_v1;
@@ -29,6 +31,7 @@ mod traffic;
 
 pub use address::{Address, AddressRange, Family, SocketAddress};
 pub use affinity::{Affinity, AffinityKey};
+pub use association::Chunk;
 pub use backend_stats::{Attempt, BackendKey, BackendStats, Clients, OutlierDetection, PortBit};
 pub use connection::{Connection, Phase, Segment, Sender, Side};
 pub use counter::Counter;

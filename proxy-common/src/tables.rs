@@ -17,15 +17,34 @@ pub const LAYOUT_VERSION: u64 = 1;
 pub enum Protocol {
     Tcp = 6,
     Udp = 17,
+    Sctp = 132,
 }
 
 impl Protocol {
-    pub const ALL: [Self; 2] = [Self::Tcp, Self::Udp];
+    pub const ALL: [Self; 3] = [Self::Tcp, Self::Udp, Self::Sctp];
+
+    /// From its number in an IP header, as the maps have it.
+    #[inline(always)]
+    pub fn from_code(code: u16) -> Option<Self> {
+        let is = |protocol: Self| code == protocol as u16;
+        if is(Self::Tcp) {
+            Some(Self::Tcp)
+        } else if is(Self::Udp) {
+            Some(Self::Udp)
+        } else {
+            is(Self::Sctp).then_some(Self::Sctp)
+        }
+    }
+
+    pub fn from_name(name: &str) -> Option<Self> {
+        Self::ALL.into_iter().find(|protocol| protocol.as_str() == name)
+    }
 
     pub fn as_str(self) -> &'static str {
         match self {
             Self::Tcp => "TCP",
             Self::Udp => "UDP",
+            Self::Sctp => "SCTP",
         }
     }
 }
@@ -81,8 +100,8 @@ impl Frontend {
     }
 
     #[inline(always)]
-    pub const fn protocol(&self) -> Protocol {
-        if self.is_udp() { Protocol::Udp } else { Protocol::Tcp }
+    pub fn is(&self, protocol: Protocol) -> bool {
+        self.protocol == protocol as u16
     }
 
     /// What a client puts in its `sockaddr`.
@@ -104,10 +123,9 @@ impl fmt::Display for Frontend {
         if self.node_port & !Self::FALLBACK != 0 {
             f.write_str("NodePort ")?;
         }
-        match self.protocol {
-            tcp if tcp == Protocol::Tcp as u16 => write!(f, "{}/TCP", self.socket_addr()),
-            udp if udp == Protocol::Udp as u16 => write!(f, "{}/UDP", self.socket_addr()),
-            other => write!(f, "{}/{other}", self.socket_addr()),
+        match Protocol::from_code(self.protocol) {
+            Some(protocol) => write!(f, "{}/{}", self.socket_addr(), protocol.as_str()),
+            None => write!(f, "{}/{}", self.socket_addr(), self.protocol),
         }
     }
 }
@@ -148,7 +166,7 @@ pub struct Set {
     pub eligible: Run,
     /// The same for other clients.
     pub outside: Run,
-    /// The backends that UDP may stay with. Empty for TCP.
+    /// The backends that UDP may stay with. Empty for the other protocols.
     pub serving: Run,
     pub policy: Policy,
     /// A hash of the Service's name, and below it one of the port's name and protocol and the family.

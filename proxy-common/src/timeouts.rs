@@ -20,11 +20,14 @@ pub enum Timeout {
     Unacknowledged,
     Udp,
     UdpStream,
+    SctpEstablished,
+    /// Also while an association opens.
+    SctpClosed,
 }
 
 impl Timeout {
     /// Each with its sysctl in `net.netfilter`, and the kernel's default.
-    pub const ALL: [(Self, &str, u32); 12] = [
+    pub const ALL: [(Self, &str, u32); 14] = [
         (Self::SynSent, "nf_conntrack_tcp_timeout_syn_sent", 120),
         (Self::SynReceived, "nf_conntrack_tcp_timeout_syn_recv", 60),
         (Self::Established, "nf_conntrack_tcp_timeout_established", 5 * 24 * 3600),
@@ -37,6 +40,8 @@ impl Timeout {
         (Self::Unacknowledged, "nf_conntrack_tcp_timeout_unacknowledged", 300),
         (Self::Udp, "nf_conntrack_udp_timeout", 30),
         (Self::UdpStream, "nf_conntrack_udp_timeout_stream", 120),
+        (Self::SctpEstablished, "nf_conntrack_sctp_timeout_established", 210),
+        (Self::SctpClosed, "nf_conntrack_sctp_timeout_closed", 10),
     ];
 }
 

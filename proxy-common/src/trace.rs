@@ -70,10 +70,12 @@ pub enum Outcome {
     UnknownPort,
     /// For a ClusterIP that no Service has.
     UnknownAddress,
+    /// The backend has accepted it. This is counted, and not traced.
+    Answered,
 }
 
 impl Outcome {
-    pub const ALL: [Self; 18] = [
+    pub const ALL: [Self; 19] = [
         Self::Translated,
         Self::Refused,
         Self::NoBackend,
@@ -92,6 +94,7 @@ impl Outcome {
         Self::NotOpen,
         Self::UnknownPort,
         Self::UnknownAddress,
+        Self::Answered,
     ];
 }
 
@@ -115,6 +118,7 @@ impl Decision {
     #[inline(always)]
     pub fn has_backend(&self) -> bool {
         self.outcome == Outcome::Translated as u16
+            || self.outcome == Outcome::Answered as u16
             || (Outcome::BackendRefused as u16..=Outcome::Reordered as u16).contains(&self.outcome)
     }
 }

@@ -47,7 +47,7 @@ impl Failure {
             FlowsFull | PortsExhausted | RewriteFailed | Contended | Reordered | Bypassed => {
                 Some(Self::Dropped)
             }
-            Translated | Deferred | NotOpen | UnknownPort | UnknownAddress => None,
+            Translated | Deferred | NotOpen | UnknownPort | UnknownAddress | Answered => None,
         }
     }
 
@@ -63,6 +63,8 @@ pub struct Traffic {
     pub connections: u64,
     /// One for each [`Failure`].
     pub failures: [u64; Failure::ALL.len()],
+    /// The handshakes that it has accepted.
+    pub answered: u64,
     /// In nanoseconds of `CLOCK_MONOTONIC`. By it a reader knows an entry that has started again.
     pub made_ns: u64,
     pub used_ns: u64,

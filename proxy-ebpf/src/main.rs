@@ -7,6 +7,7 @@ mod clock;
 mod log;
 mod maps;
 mod observe;
+mod order;
 mod packet;
 mod select;
 mod socket;

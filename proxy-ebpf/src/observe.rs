@@ -53,10 +53,12 @@ pub enum Event {
 }
 
 impl Event {
-    /// For those that are a connection's failure.
+    /// For those that end a handshake, or show it to be failing.
     #[inline(always)]
-    pub fn failure(self) -> Option<Outcome> {
-        if self == Self::Refused {
+    pub fn outcome(self) -> Option<Outcome> {
+        if self == Self::Answered {
+            Some(Outcome::Answered)
+        } else if self == Self::Refused {
             Some(Outcome::BackendRefused)
         } else if self == Self::TimedOut {
             Some(Outcome::TimedOut)
@@ -101,11 +103,14 @@ pub fn is_on() -> bool {
     maps::settings().is_some_and(|it| it.outlier_detection != OutlierDetection::Off as u16)
 }
 
-/// `backend` has been chosen for `frontend`. For TCP that is an attempt, and UDP's are seen on the wire.
+/// `backend` has been chosen for `frontend`. For TCP that is an attempt, and UDP's are seen on the
+/// wire. SCTP is not observed.
 #[inline(always)]
 pub fn chosen(frontend: &Frontend, backend: &Backend, client: Clients) {
-    let [high, low, rest] =
-        Subject { backend, protocol: frontend.protocol(), client_port: 0 }.words();
+    if frontend.is(Protocol::Sctp) {
+        return;
+    }
+    let [high, low, rest]: [u64; 3] = transmute!(BackendKey::behind(frontend, backend));
     socklb_chosen(high, low, rest, frontend.port.into(), client.0);
 }
 

@@ -44,26 +44,32 @@ fn a_replaced_authority_and_client_certificate_are_taken_up_and_version_1_works(
         // The old identity is no longer accepted. Each of these Services gets an Event.
         lab.api.grant("old", &json!([]))?;
         lab.certify("socklb", &certificate, &next_key)?;
-        let sctp = |port: u16| {
-            let spec = json!({"ports": [{"name": "sctp", "port": port, "protocol": "SCTP"}]});
+        let misannotated = |name: &str| {
             std::thread::sleep(seconds(3) / 2);
-            lab.api.service(&format!("sctp-{port}"), spec, &[B1]).map(drop)
+            let mut service = lab::objects::service(name, json!({}));
+            service["metadata"]["annotations"] = json!({"socklb/path": "neither"});
+            lab.api.create(lab::objects::SERVICES, &service).map(drop)
         };
-        sctp(3868)?;
+        let await_events = |name: &str| {
+            patiently("an Event", || {
+                has(&json!(events(lab, "InvalidAnnotation")?).to_string(), name)
+            })
+        };
+        misannotated("first")?;
         patiently("the mismatch", || {
             has(&agent.log(), "old credentials stay in use: the client key is not")
         })?;
         fs::rename(&next_key, &key)?;
-        sctp(3869)?;
-        await_event(lab, "UnservedProtocol", "3869")?;
+        misannotated("second")?;
+        await_events("second")?;
 
         // Another context is chosen in a kubeconfig that the agent shares.
         fs::write(
             &kubeconfig,
             config.to_string().replace(":6443", ":1").replace("ca.crt", "my.crt"),
         )?;
-        sctp(3870)?;
-        await_event(lab, "UnservedProtocol", "3870")?;
+        misannotated("third")?;
+        await_events("third")?;
         has(&agent.log(), "now names another server")
     })
 }

@@ -190,10 +190,13 @@ fn an_undecodable_object_harms_only_itself_and_stays_text() -> Result<()> {
 }
 
 #[test]
-fn an_sctp_port_is_reported_and_the_other_ports_work() -> Result<()> {
+fn a_port_of_an_unknown_protocol_is_reported_and_the_other_ports_work() -> Result<()> {
     in_lab(|lab| {
-        let ports = json!([{"name": "tcp", "port": 80}, {"name": "sctp", "port": 3868, "protocol": "SCTP"}]);
-        let mixed = lab.api.service("mixed", json!({"ports": ports}), &[B1])?;
+        let mixed = service(lab, "mixed", &[B1])?;
+        let mut stored = mixed.created.clone();
+        stored["spec"]["ports"][1] = json!({"name": "new", "port": 3868, "protocol": "DCCP"});
+        stored["metadata"]["resourceVersion"].take();
+        lab.control_plane()?.store(&[stored])?;
         let _agent = lab.start_agent(NodeA, &[])?;
         reaches(lab, &mixed, &[B1])?;
         assert_eq!(await_event(lab, "UnservedProtocol", "3868")?["type"], "Warning");

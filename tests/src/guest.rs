@@ -21,19 +21,32 @@ pub const UNPACKED_VARIABLE: &str = "SOCKLB_UNPACKED";
 /// Names a directory with `kernel`, and a `root` for a node with a kubelet.
 pub const NODE_VARIABLE: &str = "SOCKLB_GUEST_NODE";
 
-/// QEMU, with the console on its output. The guest takes the addresses of the hosts that it `replaces`.
-pub fn qemu(lab: &Lab, replaces: &[Place], kernel: &Path, arguments: &str) -> Result<Command> {
+/// QEMU, with the console on its output. `machine` is an architecture, as QEMU names it. The guest
+/// takes the addresses of the hosts that it `replaces`.
+pub fn qemu(
+    lab: &Lab,
+    machine: &str,
+    replaces: &[Place],
+    kernel: &Path,
+    arguments: &str,
+) -> Result<Command> {
     let control = &lab[Place::Control];
     let unplugged = String::from_iter(replaces.iter().map(|host| format!("link del {host}\n")));
     control
         .ip(&format!("{unplugged}tuntap add guest mode tap\nlink set guest master {BRIDGE} up"))?;
-    let mut qemu = control.command("qemu-system-x86_64");
+    let mut qemu = control.command(format!("qemu-system-{machine}"));
+    let console = if machine == "aarch64" {
+        qemu.args(["-M", "virt", "-cpu", "cortex-a72"]);
+        "ttyAMA0"
+    } else {
+        "ttyS0"
+    };
     qemu
         // One CPU, because with two Linux 5.10 hits soft lockups.
         .args("-accel tcg -smp 1 -m 2G -nodefaults -display none -serial stdio -no-reboot".split(' '))
         .args(["-device", "virtio-rng-pci", "-netdev", "tap,id=lab,ifname=guest,script=no,downscript=no"])
         .args(["-device", "virtio-net-pci,netdev=lab,romfile=", "-append"])
-        .arg(format!("console=ttyS0 quiet loglevel=3 panic=-1 mitigations=off LD_LIBRARY_PATH=/lib64 {arguments}"))
+        .arg(format!("console={console} quiet loglevel=3 panic=-1 mitigations=off LD_LIBRARY_PATH=/lib64 {arguments}"))
         .arg("-kernel")
         .arg(kernel);
     for firmware in ["usr/share/qemu", "usr/share/seabios"] {

@@ -1,6 +1,6 @@
 //! `cargo xtask build` and `build-ebpf`.
 
-use std::{env::consts::ARCH, path::PathBuf};
+use std::path::PathBuf;
 
 use anyhow::Result;
 
@@ -13,7 +13,7 @@ use crate::{
 pub fn ebpf() -> Result<PathBuf> {
     tools::ensure(&[Need::Build])?;
     step("Building the eBPF programs");
-    recipe::cargo("build", workspace(), &target(), ARCH).run()?;
+    recipe::cargo("build", workspace(), &target()).run()?;
     Ok(recipe::object(&target()))
 }
 

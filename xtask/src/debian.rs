@@ -23,8 +23,8 @@ impl Apt {
         Self::update(state, Vec::new())
     }
 
-    /// With one release of Debian as the only source.
-    pub fn of_release(state: &Path, release: &str) -> Result<Self> {
+    /// With one release of Debian as the only source, for a machine that has nothing installed.
+    pub fn of_release(state: &Path, release: &str, architecture: &str) -> Result<Self> {
         ensure!(
             Path::new(KEYRING).exists(),
             "install debian-archive-keyring, to verify Debian's packages"
@@ -33,11 +33,14 @@ impl Apt {
         let sources = state.join("sources.list");
         fs::write(
             &sources,
-            format!("deb [arch=amd64 signed-by={KEYRING}] {} {release} main\n", mirror()?),
+            format!("deb [arch={architecture} signed-by={KEYRING}] {} {release} main\n", mirror()?),
         )?;
         let options = vec![
             format!("Dir::Etc::SourceList={}", sources.display()),
             "Dir::Etc::SourceParts=-".into(),
+            "Dir::State::Status=/dev/null".into(),
+            format!("APT::Architecture={architecture}"),
+            format!("APT::Architectures={architecture}"),
         ];
         Self::update(state, options)
     }

@@ -1,26 +1,16 @@
 //! Archives that are the same on every build, and an OCI image made with no container daemon.
 
 use std::{
-    env::consts::ARCH,
     fs::{self, File},
-    path::Path,
+    path::{Path, PathBuf},
     process::Command,
 };
 
-use anyhow::{Result, bail};
+use anyhow::Result;
 use serde_json::{Value, json};
 use sha2::{Digest as _, Sha256};
 
-use crate::shell::Run as _;
-
-/// This machine's, as Kubernetes and OCI name it.
-pub fn architecture() -> Result<&'static str> {
-    match ARCH {
-        "x86_64" => Ok("amd64"),
-        "aarch64" => Ok("arm64"),
-        other => bail!("{other} has no known image architecture; add it to xtask/src/image.rs"),
-    }
-}
+use crate::{arch::Arch, shell::Run as _};
 
 pub fn sha256(bytes: &[u8]) -> String {
     format!("{:x}", Sha256::digest(bytes))
@@ -51,8 +41,15 @@ pub fn compress(archive: &Path) -> Result<()> {
     Command::new("gzip").args(["--force", "--no-name"]).arg(archive).run()
 }
 
-/// An OCI archive of one layer, which `docker load` takes too. `run` is its process's configuration.
-pub fn write(root: &Path, repository: &str, tag: &str, run: &Value, archive: &Path) -> Result<()> {
+/// An OCI archive with one layer for each architecture. `run` is its process's configuration. With
+/// one architecture, `docker load` takes it too.
+pub fn write(
+    roots: &[(Arch, PathBuf)],
+    repository: &str,
+    tag: &str,
+    run: &Value,
+    archive: &Path,
+) -> Result<()> {
     let layout = archive.with_extension("layout");
     let _ = fs::remove_dir_all(&layout);
     fs::create_dir_all(layout.join("blobs/sha256"))?;
@@ -66,29 +63,37 @@ pub fn write(root: &Path, repository: &str, tag: &str, run: &Value, archive: &Pa
         fs::write(layout.join(path(&blob)), bytes).map(|()| blob)
     };
 
-    // Not compressed, because a push does that.
-    pack(root, archive)?;
-    let layer = store("layer.v1.tar", &fs::read(archive)?)?;
-    let files = json!({"type": "layers", "diff_ids": [layer["digest"]]});
-    let config =
-        json!({"architecture": architecture()?, "os": "linux", "config": run, "rootfs": files});
-    let config = store("config.v1+json", config.to_string().as_bytes())?;
-    let kind = "application/vnd.oci.image.manifest.v1+json";
-    let manifest =
-        json!({"schemaVersion": 2, "mediaType": kind, "config": config, "layers": [layer]});
-    let mut manifest = store("manifest.v1+json", manifest.to_string().as_bytes())?;
     let name = format!("{repository}:{tag}");
-    manifest["annotations"] =
+    let (mut manifests, mut for_docker) = (Vec::new(), Vec::new());
+    for (arch, root) in roots {
+        // Not compressed, because a push does that.
+        pack(root, archive)?;
+        let layer = store("layer.v1.tar", &fs::read(archive)?)?;
+        let files = json!({"type": "layers", "diff_ids": [layer["digest"]]});
+        let platform = json!({"architecture": arch.to_string(), "os": "linux"});
+        let mut config = platform.clone();
+        (config["config"], config["rootfs"]) = (run.clone(), files);
+        let config = store("config.v1+json", config.to_string().as_bytes())?;
+        for_docker
+            .push(json!({"Config": path(&config), "RepoTags": [name], "Layers": [path(&layer)]}));
+        let kind = "application/vnd.oci.image.manifest.v1+json";
+        let manifest =
+            json!({"schemaVersion": 2, "mediaType": kind, "config": config, "layers": [layer]});
+        let mut manifest = store("manifest.v1+json", manifest.to_string().as_bytes())?;
+        manifest["platform"] = platform;
+        manifests.push(manifest);
+    }
+    let index = |manifests: &[Value]| json!({"schemaVersion": 2, "mediaType": "application/vnd.oci.image.index.v1+json", "manifests": manifests});
+    let mut image = match &manifests[..] {
+        [only] => only.clone(),
+        several => store("index.v1+json", index(several).to_string().as_bytes())?,
+    };
+    image["annotations"] =
         json!({"io.containerd.image.name": name, "org.opencontainers.image.ref.name": tag});
-    for (file, content) in [
-        ("oci-layout", json!({"imageLayoutVersion": "1.0.0"})),
-        ("index.json", json!({"schemaVersion": 2, "manifests": [manifest]})),
-        (
-            "manifest.json",
-            json!([{"Config": path(&config), "RepoTags": [name], "Layers": [path(&layer)]}]),
-        ),
-    ] {
-        fs::write(layout.join(file), content.to_string())?;
+    fs::write(layout.join("oci-layout"), json!({"imageLayoutVersion": "1.0.0"}).to_string())?;
+    fs::write(layout.join("index.json"), index(&[image]).to_string())?;
+    if roots.len() == 1 {
+        fs::write(layout.join("manifest.json"), json!(for_docker).to_string())?;
     }
     pack(&layout, archive)?;
     Ok(fs::remove_dir_all(layout)?)

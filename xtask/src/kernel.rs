@@ -6,6 +6,7 @@ use anyhow::{Context as _, Result};
 use clap::ValueEnum;
 
 use crate::{
+    arch::Arch,
     debian::{self, Apt},
     shell::{Run as _, step},
     tools,
@@ -33,8 +34,31 @@ impl fmt::Display for Kernel {
 impl Kernel {
     pub const ALL: [Self; 3] = [Self::Bullseye, Self::Bookworm, Self::Trixie];
 
+    pub fn on(self, arch: Arch) -> Build {
+        Build { kernel: self, arch }
+    }
+
+    pub fn native(self) -> Build {
+        self.on(Arch::NATIVE)
+    }
+}
+
+/// One architecture's.
+#[derive(Clone, Copy)]
+pub struct Build {
+    pub kernel: Kernel,
+    pub arch: Arch,
+}
+
+impl fmt::Display for Build {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "Linux {} for {}", self.kernel, self.arch)
+    }
+}
+
+impl Build {
     fn directory(self) -> PathBuf {
-        tools::directory().join(format!("linux-{self}"))
+        tools::directory().join(format!("linux-{}-{}", self.kernel, self.arch))
     }
 
     pub fn image(self) -> PathBuf {
@@ -52,11 +76,11 @@ impl Kernel {
         if fs::read_to_string(&stamp).is_ok_and(|kept| kept == MODULES) {
             return Ok(());
         }
-        step(&format!("Fetching Debian's Linux {self}"));
+        step(&format!("Fetching Debian's {self}"));
         let _ = fs::remove_dir_all(self.directory());
-        let apt =
-            Apt::of_release(&self.directory().join("apt"), &format!("{self:?}").to_lowercase())?;
-        let package = apt.first_dependency("linux-image-cloud-amd64")?;
+        let (suite, arch) = (format!("{:?}", self.kernel).to_lowercase(), self.arch.to_string());
+        let apt = Apt::of_release(&self.directory().join("apt"), &suite, &arch)?;
+        let package = apt.first_dependency(&format!("linux-image-cloud-{arch}"))?;
         let release = package.strip_prefix("linux-image-").context("Debian names no kernel")?;
         debian::unpack(&apt.fetch_alone(&package)?, &self.directory().join("package"))?;
         let script = format!(

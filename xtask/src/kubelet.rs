@@ -8,6 +8,7 @@ use anyhow::{Context as _, Result};
 use serde_json::json;
 
 use crate::{
+    arch::Arch,
     dist, image,
     kernel::Kernel,
     lab_build::{self, LabBinaries},
@@ -23,16 +24,16 @@ const PROGRAMS: &str =
 
 pub fn start(kernels: &[Kernel]) -> Result<()> {
     privilege::explain()?;
-    tools::ensure(&[Need::Build, Need::Lab, Need::Tests, Need::Guest])?;
+    tools::ensure(&Need::ALL)?;
     let (binaries, tests) = (lab_build::lab()?, lab_build::end_to_end_tests(&[])?);
     kernels.iter().try_for_each(|&kernel| command(kernel, &binaries, &tests)?.run())
 }
 
 pub fn command(kernel: Kernel, binaries: &LabBinaries, tests: &Path) -> Result<Command> {
-    kernel.fetch()?;
+    kernel.native().fetch()?;
     step(&format!("Running the shipped image under a kubelet, on Linux {kernel}"));
     let node = Root::empty(tools::directory().join("kubelet-node"))?;
-    node.copy(&kernel.image(), "kernel")?;
+    node.copy(&kernel.native().image(), "kernel")?;
 
     let pod = Root::empty(node.0.join("pod"))?;
     pod.install_tools("busybox")?;
@@ -41,10 +42,10 @@ pub fn command(kernel: Kernel, binaries: &LabBinaries, tests: &Path) -> Result<C
     // It is the sandbox's image too.
     let run =
         json!({"Entrypoint": ["/bin/busybox", "sleep", "1d"], "Env": ["LD_LIBRARY_PATH=/lib64"]});
-    image::write(&pod.0, "localhost/pod", "1", &run, &root.0.join("pod.tar"))?;
-    root.copy(&dist::image_archive()?, "socklb.tar")?;
+    image::write(&[(Arch::NATIVE, pod.0)], "localhost/pod", "1", &run, &root.0.join("pod.tar"))?;
+    root.copy(&dist::image_archive(Arch::NATIVE), "socklb.tar")?;
 
-    root.make_bootable(kernel, "exec busybox sh /node.sh\n")?;
+    root.make_bootable(kernel.native(), "exec busybox sh /node.sh\n")?;
     for name in PROGRAMS.split(' ') {
         // iproute2 has a `bridge` too.
         let plugin =

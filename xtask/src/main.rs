@@ -1,5 +1,6 @@
 //! `cargo xtask`: builds, tests and demonstrates socklb, and fetches whatever that needs.
 
+mod arch;
 mod bench;
 mod build;
 mod check;
@@ -17,8 +18,10 @@ mod recipe;
 mod release;
 mod root;
 mod shell;
+mod systemd;
 mod test;
 mod tools;
+mod userland;
 mod vm;
 
 use std::process::ExitCode;
@@ -26,7 +29,7 @@ use std::process::ExitCode;
 use anyhow::Result;
 use clap::{Parser, Subcommand};
 
-use self::{kernel::Kernel, tools::Need};
+use self::{arch::Arch, kernel::Kernel, tools::Need};
 
 #[derive(Parser)]
 #[command(bin_name = "cargo xtask", about = "Builds, tests and demonstrates socklb")]
@@ -37,8 +40,11 @@ enum Task {
     BuildEbpf,
     /// Build target/release/socklb
     Build,
-    /// Make a static binary in a tarball, an OCI image and their checksums, in target/dist
-    Dist,
+    /// Make static binaries in tarballs, an OCI image and their checksums, in target/dist
+    Dist {
+        #[arg(long, value_delimiter = ',', default_values_t = Arch::ALL)]
+        arch: Vec<Arch>,
+    },
     /// Show socklb at work in a private two-node cluster
     Demo {
         /// Then stay inside the cluster's first node, with kubectl
@@ -51,7 +57,7 @@ enum Task {
     Test {
         /// Run only the end-to-end tests whose names hold one of these
         filters: Vec<String>,
-        /// Also run the slow tests, and all of `vm` and `kubelet`
+        /// Also run the slow tests, and all of `vm`, `kubelet` and `systemd`
         #[arg(long)]
         full: bool,
     },
@@ -65,12 +71,17 @@ enum Task {
         filters: Vec<String>,
         #[arg(long, value_delimiter = ',', default_values_t = Kernel::ALL)]
         kernel: Vec<Kernel>,
+        /// Another than this machine's runs only the behaviour and packet tests
+        #[arg(long, default_value_t = Arch::NATIVE)]
+        arch: Arch,
     },
     /// Install, upgrade and uninstall the shipped image in a guest with a real kubelet
     Kubelet {
         #[arg(long, value_delimiter = ',', default_values_t = kubelet::KERNELS)]
         kernel: Vec<Kernel>,
     },
+    /// Run the shipped unit in a guest with real systemd
+    Systemd,
     /// The part of a task that needs root
     #[command(hide = true, subcommand)]
     InLab(InLab),
@@ -93,8 +104,8 @@ fn main() -> ExitCode {
 
 fn run(task: Task) -> Result<()> {
     match task {
-        Task::Setup => tools::ensure(&[Need::Build, Need::Lab, Need::Tests, Need::Guest])
-            .and_then(|()| Kernel::ALL.into_iter().try_for_each(Kernel::fetch)),
+        Task::Setup => tools::ensure(&Need::ALL)
+            .and_then(|()| Kernel::ALL.into_iter().try_for_each(|it| it.native().fetch())),
         Task::BuildEbpf => build::ebpf().map(|object| println!("{}", object.display())),
         Task::Build => build::socklb().map(|binary| println!("{}", binary.display())),
         Task::Demo { shell } => demo::start(shell),
@@ -102,8 +113,9 @@ fn run(task: Task) -> Result<()> {
         Task::Test { filters, full } => test::run(&filters, full),
         Task::Bench(options) => bench::run(options),
         Task::Lint => lint::run(),
-        Task::Dist => dist::run(),
-        Task::Vm { filters, kernel } => vm::start(&kernel, &filters),
+        Task::Dist { arch } => dist::run(&arch),
+        Task::Vm { filters, kernel, arch } => vm::start(&kernel, arch, &filters),
+        Task::Systemd => systemd::start(),
         Task::Kubelet { kernel } => kubelet::start(&kernel),
         Task::InLab(InLab::Demo { shell }) => demo::narrate(shell),
         Task::InLab(InLab::Vm(boot)) => boot.run(),

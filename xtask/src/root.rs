@@ -2,13 +2,13 @@
 
 use std::{
     fs,
-    os::unix::fs::PermissionsExt as _,
+    os::unix::fs::{PermissionsExt as _, symlink},
     path::{Path, PathBuf},
 };
 
 use anyhow::{Context as _, Result};
 
-use crate::{kernel::Kernel, shell::Run as _, tools};
+use crate::{kernel::Build, shell::Run as _, tools};
 
 /// How every guest's init begins.
 const INIT: &str = "#!/bin/busybox sh
@@ -61,6 +61,18 @@ impl Root {
         Ok(())
     }
 
+    /// Makes programs that are already somewhere in it `/bin/NAME` too.
+    pub fn link_tools(&self, names: &str) -> Result<()> {
+        names.split(' ').try_for_each(|name| {
+            let has = |place: &&str| self.0.join(place).join(name).symlink_metadata().is_ok();
+            let place = ["bin", "sbin", "usr/bin", "usr/sbin", "usr/lib/cni"].into_iter().find(has);
+            match place.with_context(|| format!("the guest has no {name}"))? {
+                "bin" => Ok(()),
+                place => Ok(symlink(format!("/{place}/{name}"), self.0.join("bin").join(name))?),
+            }
+        })
+    }
+
     pub fn install_tools(&self, names: &str) -> Result<()> {
         names.split(' ').try_for_each(|name| {
             self.install(&tools::find(name).with_context(|| format!("there is no {name}"))?, name)
@@ -68,8 +80,10 @@ impl Root {
     }
 
     /// `script` runs once the usual file systems are mounted.
-    pub fn make_bootable(&self, kernel: Kernel, script: &str) -> Result<()> {
-        self.install_tools("busybox")?;
+    pub fn make_bootable(&self, kernel: Build, script: &str) -> Result<()> {
+        if kernel.arch.is_native() {
+            self.install_tools("busybox")?;
+        }
         self.copy_tree(&kernel.modules(), "")?;
         fs::write(self.0.join("init"), [INIT, script].concat())?;
         Ok(fs::set_permissions(self.0.join("init"), fs::Permissions::from_mode(0o755))?)

@@ -5,20 +5,23 @@ use std::env;
 use anyhow::Result;
 
 use crate::{
+    arch::Arch,
     bench, check,
     kernel::Kernel,
     kubelet, lab_build, lint, privilege, release,
     shell::{Run as _, side_by_side, step, yielding},
+    systemd,
     tools::{self, Need},
     vm,
 };
 
 /// The tests that do not fit in half an hour on two cores. The other ignored ones need the guest.
-const SLOW: [&str; 6] = [
+const SLOW: [&str; 7] = [
     "--ignored",
     "behaviour::",
     "churn::",
     "cargo_install",
+    "one_image_has_both",
     "a_quiet_watch",
     "a_watch_that_stalls",
 ];
@@ -30,12 +33,13 @@ pub fn run(filters: &[String], full: bool) -> Result<()> {
     tools::ensure(&[Need::Build, Need::Lab, Need::Tests])?;
     if everything {
         // Now, rather than after the long builds.
-        tools::ensure(&[Need::Guest])?;
-        kernels.iter().chain([&Kernel::Bookworm]).try_for_each(|it| it.fetch())?;
+        tools::ensure(&Need::ALL)?;
+        kernels.iter().chain([&Kernel::Bookworm]).try_for_each(|it| it.native().fetch())?;
     }
     // Asked first, because a rebuild may replace this file.
     let this = env::current_exe()?;
-    let (binaries, tests) = (lab_build::lab()?, lab_build::end_to_end_tests(filters)?);
+    let arches: &[_] = if full { &Arch::ALL } else { &[Arch::NATIVE] };
+    let (binaries, tests) = (lab_build::lab_beside(arches)?, lab_build::end_to_end_tests(filters)?);
     release::ensure()?;
     if everything {
         let core = vm::CORE.map(String::from);
@@ -45,9 +49,16 @@ pub fn run(filters: &[String], full: bool) -> Result<()> {
         side_by_side(
             || {
                 nodes.iter().try_for_each(|&it| kubelet::command(it, &binaries, &tests)?.run())?;
+                if full {
+                    systemd::command(&binaries, &tests)?.run()?;
+                    for other in Arch::ALL.into_iter().filter(|arch| !arch.is_native()) {
+                        vm::command(&this, Kernel::Bullseye.on(other), &binaries, &tests, &[])?
+                            .run()?;
+                    }
+                }
                 vm::command(
                     &this,
-                    Kernel::Bookworm,
+                    Kernel::Bookworm.native(),
                     &binaries,
                     &tests,
                     &vm::SMOKE.map(String::from),
@@ -55,9 +66,9 @@ pub fn run(filters: &[String], full: bool) -> Result<()> {
                 .run()
             },
             || {
-                kernels
-                    .iter()
-                    .try_for_each(|&it| vm::command(&this, it, &binaries, &tests, chosen)?.run())?;
+                kernels.iter().try_for_each(|&it| {
+                    vm::command(&this, it.native(), &binaries, &tests, chosen)?.run()
+                })?;
                 yielding().and_then(|()| lint::run()).and_then(|()| check::unit_tests())
             },
         )?;

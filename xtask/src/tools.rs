@@ -37,6 +37,19 @@ pub enum Need {
     Lab,
     Tests,
     Guest,
+    Amd64Guest,
+    Arm64Guest,
+}
+
+impl Need {
+    /// For the tests and a guest of this machine's architecture.
+    pub const ALL: [Self; 5] = [
+        Self::Build,
+        Self::Lab,
+        Self::Tests,
+        Self::Guest,
+        if cfg!(target_arch = "aarch64") { Self::Arm64Guest } else { Self::Amd64Guest },
+    ];
 }
 
 /// Programs and the Debian packages that hold them.
@@ -59,7 +72,8 @@ const PACKAGES: &[(Need, &str, &str)] = &[
     (Need::Tests, "bird", "bird2"),
     (Need::Tests, "firewalld", "firewalld"),
     (Need::Tests, "dbus-daemon", "dbus-daemon"),
-    (Need::Guest, "qemu-system-x86_64", "qemu-system-x86"),
+    (Need::Amd64Guest, "qemu-system-x86_64", "qemu-system-x86"),
+    (Need::Arm64Guest, "qemu-system-aarch64", "qemu-system-arm"),
     (Need::Guest, "busybox", "busybox-static"),
     (Need::Guest, "cpio", "cpio"),
     (Need::Guest, "mkfs.ext4", "e2fsprogs"),
@@ -102,6 +116,9 @@ pub fn environment() -> Result<Vec<(&'static str, OsString)>> {
     ];
     let extensions = libraries[0].join("xtables");
     variables.extend(extensions.exists().then(|| ("XTABLES_LIBDIR", extensions.into())));
+    // An unpacked QEMU would look only among the modules of one that is installed.
+    let modules = libraries[0].join("qemu");
+    variables.extend(modules.exists().then(|| ("QEMU_MODULE_DIR", modules.into())));
     Ok(variables)
 }
 
@@ -126,10 +143,11 @@ pub fn ensure(needs: &[Need]) -> Result<()> {
             }
             if needs.contains(&Need::Lab) {
                 kubernetes()?;
-                coredns()?;
+                from_conda("coredns", "https://coredns.io")?;
             }
             if needs.contains(&Need::Tests) {
                 helm()?;
+                from_conda("actionlint", "https://github.com/rhysd/actionlint")?;
             }
             debian_packages(&missing)
         },
@@ -210,14 +228,15 @@ fn helm() -> Result<()> {
     link("helm", &prefix.join("bin/helm"))
 }
 
-fn coredns() -> Result<()> {
-    if find("coredns").is_some() {
+/// For a program that has its package's name.
+fn from_conda(program: &str, home: &str) -> Result<()> {
+    if find(program).is_some() {
         return Ok(());
     }
-    step("Fetching CoreDNS");
-    let prefix = conda("coredns", &["coredns"])
-        .context("put coredns on PATH (https://coredns.io), or install micromamba")?;
-    link("coredns", &prefix.join("bin/coredns"))
+    step(&format!("Fetching {program}"));
+    let prefix = conda(program, &[program])
+        .with_context(|| format!("put {program} on PATH ({home}), or install micromamba"))?;
+    link(program, &prefix.join("bin").join(program))
 }
 
 fn conda(name: &str, packages: &[&str]) -> Result<PathBuf> {
@@ -272,7 +291,12 @@ pub fn fetch_gvisor() -> Result<()> {
     }
     step("Fetching gVisor");
     let place = directory().join("gvisor");
-    debian::unpack(&Apt::of_release(&place.join("apt"), "trixie")?.fetch_alone("runsc")?, &place)
+    let architecture = Command::new("dpkg").arg("--print-architecture").read()?;
+    debian::unpack(
+        &Apt::of_release(&place.join("apt"), "trixie", architecture.trim())?
+            .fetch_alone("runsc")?,
+        &place,
+    )
 }
 
 fn link(name: &str, to: &Path) -> Result<()> {

@@ -22,12 +22,15 @@ use lab::{
 };
 
 use crate::{
-    kernel::Kernel,
+    arch::Arch,
+    dist,
+    kernel::{self, Kernel},
     lab_build::{self, LabBinaries},
     privilege, release,
     root::Root,
     shell::{Run as _, step},
     tools::{self, Need},
+    userland,
 };
 
 /// The test that compares a guest's verifier with this machine's.
@@ -48,7 +51,7 @@ pub const CORE: [&str; 10] = [
 /// For 6.1, which lies between that kernel and most machines' own: a start, and a growth of the flow table.
 pub const SMOKE: [&str; 2] = [DEAD_CODE, "outside_connections_survive_restarts_and_table_growth"];
 /// The other tests that depend most on the kernel. Emulation is too slow for all of them.
-const MORE: [&str; 33] = [
+const MORE: [&str; 34] = [
     "outliers::ejection::",
     "outliers::udp::another",
     "ejections_lapse",
@@ -79,51 +82,75 @@ const MORE: [&str; 33] = [
     "two_sockets_that_want_one_cache_slot",
     "traffic_and_live_state_outlast_the_agent",
     "cleanup_removes",
+    "sctp::",
     "commands::trace::",
     "commands::flows::it_lists",
     "commands::top::it_counts",
 ];
+/// For another architecture, whose guest has no kube-proxy and no earlier release.
+const FOREIGN: [&str; 7] = [
+    "routed::socklb_passes_the_table",
+    "packets::object::",
+    "packets::oracle::",
+    "packets::transfers::",
+    "served_by_socklb",
+    "outside_connections_survive_restarts_and_table_growth",
+    "commands::flows::it_lists",
+];
+const TOOLS: &str = "ip tc nft ethtool ptp macvlan static bandwidth bpftool";
+/// Those that have them, and busybox.
+const PACKAGES: [&str; 6] =
+    ["busybox-static", "iproute2", "nftables", "ethtool", "containernetworking-plugins", "bpftool"];
 /// Tests that cannot run in a guest, or not on every kernel.
 const SKIPPED: [(&str, &[Kernel], &str); 3] = [
     ("from_nftables", &[Kernel::Bullseye], "kube-proxy refuses that mode on this kernel"),
     ("at_10_000_services", &Kernel::ALL, "it writes to etcd, which is outside the guest"),
     ("without_tcx", &[Kernel::Trixie], "this kernel has tcx"),
 ];
-/// Where Debian's iptables looks for its extensions.
-const XTABLES: &str = "usr/lib/x86_64-linux-gnu/xtables";
 const SILENCE_ALLOWED: Duration = Duration::from_secs(600);
 const VERDICT: &str = "the guest's tests ended with code ";
 
-pub fn start(kernels: &[Kernel], filters: &[String]) -> Result<()> {
+pub fn start(kernels: &[Kernel], arch: Arch, filters: &[String]) -> Result<()> {
     privilege::explain()?;
-    tools::ensure(&[Need::Build, Need::Lab, Need::Tests, Need::Guest])?;
+    tools::ensure(&Need::ALL)?;
     let this = env::current_exe()?;
-    let (binaries, tests) = (lab_build::lab()?, lab_build::end_to_end_tests(filters)?);
+    let arches = Vec::from_iter(Arch::ALL.into_iter().filter(|it| it.is_native() || *it == arch));
+    let (binaries, tests) =
+        (lab_build::lab_beside(&arches)?, lab_build::end_to_end_tests(filters)?);
     release::ensure()?;
-    kernels.iter().try_for_each(|&kernel| command(&this, kernel, &binaries, &tests, filters)?.run())
+    kernels.iter().try_for_each(|it| command(&this, it.on(arch), &binaries, &tests, filters)?.run())
 }
 
-/// `this` is xtask itself, which boots the guest as root.
+/// `this` is xtask itself, which boots the guest as root. `tests` are this machine's.
 pub fn command(
     this: &Path,
-    kernel: Kernel,
+    build: kernel::Build,
     binaries: &LabBinaries,
     tests: &Path,
     filters: &[String],
 ) -> Result<Command> {
-    ensure!(env::consts::ARCH == "x86_64", "the guest runs this machine's binaries, and is x86-64");
-    kernel.fetch()?;
-    if chosen(tests, filters)?.contains("gvisor") {
+    let kernel::Build { kernel, arch } = build;
+    tools::ensure(&[if arch == Arch::Arm64 { Need::Arm64Guest } else { Need::Amd64Guest }])?;
+    build.fetch()?;
+    let usual = if arch.is_native() { [&CORE[..], &MORE].concat() } else { FOREIGN.into() };
+    let filters = if filters.is_empty() {
+        usual.into_iter().map(String::from).collect()
+    } else {
+        filters.to_vec()
+    };
+    if chosen(tests, &filters)?.contains("gvisor") {
         tools::fetch_gvisor()?;
     }
     let mut boot = privilege::lab_command(this, binaries)?;
-    boot.args(["in-lab", "vm", &kernel.to_string()]).arg(tests);
-    if filters.is_empty() {
-        boot.args(CORE).args(MORE)
-    } else {
-        boot.args(filters)
-    };
-    step(&format!("Running the tests on Linux {kernel} under QEMU"));
+    boot.args(["in-lab", "vm", &kernel.to_string()]).arg(tests).args(filters);
+    if !arch.is_native() {
+        boot.args(["--arch", &arch.to_string(), "--foreign"]).args([
+            userland::fetch("tools", arch, &PACKAGES)?,
+            lab_build::tests(arch)?,
+            lab_build::helper(arch)?,
+        ]);
+    }
+    step(&format!("Running the tests on {build} under QEMU"));
     Ok(boot)
 }
 
@@ -137,13 +164,23 @@ pub struct Boot {
     kernel: Kernel,
     tests: PathBuf,
     filters: Vec<String>,
+    #[arg(long, default_value_t = Arch::NATIVE)]
+    arch: Arch,
+    /// For another architecture: its root, its tests and its helper
+    #[arg(long, num_args = 3)]
+    foreign: Vec<PathBuf>,
 }
 
 impl Boot {
     pub fn run(self) -> Result<()> {
-        let (lab, kernel) = (Lab::start()?, self.kernel);
-        let mut qemu =
-            guest::qemu(&lab, &[Place::NodeA, Place::NodeB, Place::Outside], &kernel.image(), "")?;
+        let (lab, kernel) = (Lab::start()?, self.kernel.on(self.arch));
+        let mut qemu = guest::qemu(
+            &lab,
+            self.arch.machine(),
+            &[Place::NodeA, Place::NodeB, Place::Outside],
+            &kernel.image(),
+            "",
+        )?;
         qemu.arg("-initrd").arg(self.initramfs(&lab)?).stdin(Stdio::null()).stdout(Stdio::piped());
         let mut qemu = qemu.spawn().context("cannot start QEMU")?;
         let (console, (sender, lines)) =
@@ -165,15 +202,11 @@ impl Boot {
         }
         qemu.kill().and_then(|()| qemu.wait())?;
         let counts = result.iter().flat_map(|it| it.split("; ").take(2));
-        println!(
-            "Linux {kernel}: {}; {} skipped",
-            Vec::from_iter(counts).join("; "),
-            skipped.len()
-        );
+        println!("{kernel}: {}; {} skipped", Vec::from_iter(counts).join("; "), skipped.len());
         skipped.iter().for_each(|what| println!("  {what}"));
         ensure!(
             code.context("the guest ended before its tests did")? == "0",
-            "tests failed on Linux {kernel}"
+            "tests failed on {kernel}"
         );
         Ok(())
     }
@@ -197,36 +230,50 @@ impl Boot {
 
     fn initramfs(&self, lab: &Lab) -> Result<PathBuf> {
         let root = Root::empty(lab.sandbox.directory.join("guest"))?;
-        root.make_bootable(self.kernel, &self.init_script())?;
-        root.install(&self.tests, "e2e")?;
-        root.install(&lab::built(lab::SOCKLB_VARIABLE)?, "socklb")?;
-        root.install(&lab::built(lab::HELPER_VARIABLE)?, "lab-helper")?;
+        match &self.foreign[..] {
+            [userland, tests, helper] => {
+                root.copy_tree(userland, "")?;
+                root.link_tools(TOOLS)?;
+                let programs =
+                    [(tests, "e2e"), (helper, "lab-helper"), (&dist::binary(self.arch), "socklb")];
+                programs.iter().try_for_each(|(it, name)| root.copy(it, &format!("bin/{name}")))?;
+            }
+            _ => self.install_native(&root)?,
+        }
+        root.make_bootable(self.kernel.on(self.arch), &self.init_script())?;
         root.copy(&lab::built(lab::PROGRAMS_VARIABLE)?, "programs.o")?;
-        for commit in RELEASES {
-            root.install(&Build::Release(commit).binary()?, &format!("releases/{commit}/socklb"))?;
-        }
-        root.install_tools(
-            "ip tc nft ethtool ptp macvlan static bandwidth bpftool keepalived bird",
-        )?;
-        root.install_tools("kube-proxy dnsmasq curl iptables iptables-save iptables-restore")?;
-        root.install_tools("ip6tables ip6tables-save ip6tables-restore")?;
-        if chosen(&self.tests, &self.filters)?.contains("gvisor") {
-            root.install(&tools::gvisor(), "runsc")?;
-        }
         if chosen(&self.tests, &self.filters)?.contains(DEAD_CODE) {
             let mut here = Command::new(&self.tests);
             here.args(["--ignored", DEAD_CODE])
                 .env(lab::KEPT_LINES_VARIABLE, root.0.join("lines"))
                 .read()?;
         }
-        let extensions = env::var_os("XTABLES_LIBDIR").unwrap_or(format!("/{XTABLES}").into());
-        root.copy_tree(extensions.as_ref(), XTABLES)?;
         root.copy(&lab.certificate, "apiserver.crt")?;
         tools::command("sh")?
             .args(["-c", "find . | cpio --quiet -o -H newc >../initramfs"])
             .current_dir(&root.0)
             .run()?;
         Ok(lab.sandbox.directory.join("initramfs"))
+    }
+
+    fn install_native(&self, root: &Root) -> Result<()> {
+        root.install(&self.tests, "e2e")?;
+        root.install(&lab::built(lab::SOCKLB_VARIABLE)?, "socklb")?;
+        root.install(&lab::built(lab::HELPER_VARIABLE)?, "lab-helper")?;
+        for commit in RELEASES {
+            root.install(&Build::Release(commit).binary()?, &format!("releases/{commit}/socklb"))?;
+        }
+        root.install_tools(TOOLS)?;
+        root.install_tools("keepalived bird kube-proxy dnsmasq curl")?;
+        root.install_tools("iptables iptables-save iptables-restore")?;
+        root.install_tools("ip6tables ip6tables-save ip6tables-restore")?;
+        if chosen(&self.tests, &self.filters)?.contains("gvisor") {
+            root.install(&tools::gvisor(), "runsc")?;
+        }
+        // Where Debian's iptables looks for its extensions.
+        let xtables = format!("usr/lib/{}-linux-gnu/xtables", self.arch.machine());
+        let extensions = env::var_os("XTABLES_LIBDIR").unwrap_or(format!("/{xtables}").into());
+        root.copy_tree(extensions.as_ref(), &xtables)
     }
 
     fn init_script(&self) -> String {

@@ -20,6 +20,7 @@ use super::{
 use crate::{
     log::Event,
     maps::{self, SharedSet},
+    order,
     select::{self, Client},
     words,
 };
@@ -32,7 +33,7 @@ const LAST_ANSWERS: u32 = 2;
 #[inline(never)]
 fn clashes(ctx: &PacketContext) -> bool {
     index::find(&ctx.packet.tuple, Direction::Egress, ctx.now).is_some_and(|(other, leg)| {
-        other.get().kind != Flow::FOREIGN && (leg == Leg::Forward || ctx.packet.is_tcp())
+        other.get().kind != Flow::FOREIGN && (leg == Leg::Forward || !ctx.packet.is_udp())
     })
 }
 
@@ -48,15 +49,15 @@ fn eligible(set: SharedSet, ctx: &PacketContext) -> Run {
     if is_inside(ctx) { set.eligible() } else { set.outside() }
 }
 
-/// Whether a request may follow its flow, which is ended if not. TCP does whatever becomes of the
-/// Service, but for a SYN on a flow that is opening or closing. UDP does while its backend serves.
+/// Whether a request may follow its flow, which is ended if not. TCP and SCTP do whatever becomes of
+/// the Service, but for a SYN or INIT on a flow that is opening or closing. UDP does while its backend serves.
 #[inline(always)]
 pub fn keeps(flow: Handle, ctx: &mut PacketContext) -> bool {
     let (generation, expires) = (maps::generation(), words::load(&flow.get().state.expires));
-    let is_settled = if ctx.packet.is_tcp() {
-        !ctx.packet.is_bare_syn() || flow.get().state.is_established()
-    } else {
+    let is_settled = if ctx.packet.is_udp() {
         flow.get().generation == generation
+    } else {
+        !ctx.packet.is_opening || flow.get().state.is_established()
     };
     let is_kept = is_settled
         || (!moves_on(flow, ctx) && revalidate(flow.get(), &ctx.packet.tuple, ctx, generation));
@@ -82,7 +83,7 @@ fn moves_on(flow: Handle, ctx: &mut PacketContext) -> bool {
 #[inline(never)]
 pub fn winds_down(flow: &mut Flow, ctx: &mut PacketContext) -> bool {
     let generation = maps::generation();
-    if ctx.packet.is_tcp() || flow.kind == Flow::FOREIGN || flow.generation == generation {
+    if !ctx.packet.is_udp() || flow.kind == Flow::FOREIGN || flow.generation == generation {
         return false;
     }
     ctx.reply = flow.dialled();
@@ -96,16 +97,16 @@ pub fn winds_down(flow: &mut Flow, ctx: &mut PacketContext) -> bool {
 /// Whether the flow's backend is still one of its Service's.
 #[inline(never)]
 fn revalidate(flow: &mut Flow, dialled: &Tuple, ctx: &PacketContext, generation: u32) -> bool {
-    let is_tcp = ctx.packet.is_tcp();
+    let is_udp = ctx.packet.is_udp();
     // A SYN goes on only with the handshake that it began, or while a FIN is still to be answered.
-    if is_tcp && (flow.state.phase.is_closed() || flow.state.phase == Phase::ESTABLISHED) {
+    if !is_udp && (flow.state.phase.is_closed() || flow.state.phase == Phase::ESTABLISHED) {
         return false;
     }
-    let Some(set) = SharedSet::of_packet(dialled) else {
+    let Some(set) = SharedSet::of_packet(order::after(dialled, generation)) else {
         // A flow that keeps its destination never had a Service.
         return flow.frontend == flow.backend && flow.frontend_port == flow.backend_port;
     };
-    let backends = if is_tcp { eligible(set, ctx) } else { set.serving() };
+    let backends = if is_udp { set.serving() } else { eligible(set, ctx) };
     let is_there = select::contains(backends, &Backend::new(flow.backend, flow.backend_port));
     if is_there {
         flow.generation = generation;
@@ -118,7 +119,7 @@ fn revalidate(flow: &mut Flow, dialled: &Tuple, ctx: &PacketContext, generation:
 pub fn new_flow(skb: Skb, ctx: &mut PacketContext) -> Result<Handle, Action> {
     // Read first: a flow that raced a change is then checked again.
     let generation = maps::generation();
-    match choose(skb, ctx) {
+    match choose(skb, ctx, generation) {
         Some(Outcome::Translated) => {}
         Some(Outcome::Refused | Outcome::NotOpen) => {
             return Err(refuse::answer(skb, ctx, Direction::Ingress));
@@ -184,18 +185,18 @@ fn claim_port(skb: Skb, flow: Handle, ctx: &PacketContext) -> bool {
 #[inline(never)]
 fn is_usable(skb: Skb, flow: &Flow, ctx: &PacketContext) -> bool {
     let is_own_reply = flow.inner_port == flow.backend_port && flow.client == flow.backend;
-    !(is_own_reply || (ctx.packet.is_bare_syn() && skb.has_connection(&flow.inner())))
+    !(is_own_reply || (ctx.packet.is_opening && skb.has_connection(&flow.inner())))
 }
 
 /// Sets what `ctx` has for a new flow. `None` for a packet that needs no flow.
 #[inline(always)]
-fn choose(skb: Skb, ctx: &mut PacketContext) -> Option<Outcome> {
+fn choose(skb: Skb, ctx: &mut PacketContext, generation: u32) -> Option<Outcome> {
     if ctx.packet.is_midstream() && !strays::is_stray(skb, ctx) {
         return None;
     }
     let tuple = &ctx.packet.tuple;
     ctx.backend = Backend::new(words::copy(&tuple.destination), tuple.destination_port);
-    let Some(set) = SharedSet::of_packet(&ctx.packet.tuple) else {
+    let Some(set) = SharedSet::of_packet(order::after(&ctx.packet.tuple, generation)) else {
         // It may get a flow that keeps its destination, and after a clash has another port.
         (ctx.kind, ctx.service_port) = (Flow::OUTSIDE_KEPT, 0);
         return (clashes(ctx) || strays::needs_replies(ctx)).then_some(Outcome::Translated);
@@ -205,8 +206,8 @@ fn choose(skb: Skb, ctx: &mut PacketContext) -> Option<Outcome> {
     }
     (ctx.kind, ctx.service_port) = (kind(set, ctx), set.service_port());
     // As in conntrack, a plain ACK is picked up, and its backend resets it if it is a stranger.
-    let cannot_open =
-        ctx.packet.is_midstream() && ctx.packet.tcp.flags & (SYN | ACK | RST | FIN) != ACK;
+    let is_plain_ack = ctx.packet.is_tcp() && ctx.packet.tcp.flags & (SYN | ACK | RST | FIN) == ACK;
+    let cannot_open = ctx.packet.is_midstream() && !is_plain_ack;
     let outcome = if !select::admits(set.sources(), &ctx.packet.tuple.source) {
         Outcome::OutsideSourceRanges
     } else if cannot_open {

@@ -34,7 +34,7 @@ pub fn see_translated(ctx: &PacketContext) {
 fn may_matter(ctx: &PacketContext, tuple: &Tuple) -> bool {
     match ctx.packet.content {
         Content::Transport => {
-            !ctx.packet.is_tcp()
+            ctx.packet.is_udp()
                 && observe::is_set(PortBit::of_backend(tuple.destination_port))
                     | observe::is_set(PortBit::of_backend(tuple.source_port))
         }
@@ -54,7 +54,7 @@ extern "C" fn socklb_see_exchange(is_translated: u64) -> u64 {
     {
         return 0;
     }
-    let protocol = if ctx.packet.is_tcp() { Protocol::Tcp } else { Protocol::Udp };
+    let Some(protocol) = Protocol::from_code(tuple.protocol) else { return 0 };
     let is_datagram = ctx.packet.content == Content::Transport;
     let backend = &Backend::new(tuple.source, source_port);
     let is_refusal = ctx.packet.unreachable == Unreachable::Port;

@@ -1,8 +1,8 @@
-//! Observes the handshakes of TCP flows, for outlier detection and whoever watches.
+//! Observes the handshakes of TCP and SCTP flows, for outlier detection and whoever watches.
 
 use proxy_common::{Backend, Clients, Flow, Phase};
 
-use super::{conntrack::slot::Handle, context::PacketContext, report};
+use super::{conntrack::slot::Handle, context::PacketContext, report, wire::TCP};
 use crate::{
     maps::SharedSet,
     observe::{self, Event, Subject},
@@ -22,15 +22,15 @@ fn saw(handle: Handle, event: Event) {
     if flow.service_port == 0 {
         return;
     }
-    if observe::is_on() {
+    if flow.protocol == TCP && observe::is_on() {
         Subject::tcp(&Backend::new(flow.backend, flow.backend_port)).saw(event, client(flow));
     }
-    if let Some(failure) = event.failure() {
-        report::flow(handle, failure);
+    if let Some(outcome) = event.outcome() {
+        report::flow(handle, outcome);
     }
 }
 
-/// For a new flow of either protocol.
+/// For a new flow of any protocol.
 #[inline(never)]
 pub fn opened(flow: &Flow, ctx: &PacketContext) {
     if flow.service_port != 0 && !ctx.packet.is_midstream() {

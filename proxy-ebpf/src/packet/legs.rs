@@ -9,7 +9,7 @@ use super::{
     parse::Content,
     skb::Skb,
 };
-use crate::words;
+use crate::{order, words};
 
 /// A Service's flow is tracked on the client's side, and a foreign one on the network's. ICMP
 /// errors follow a flow, and leave its state alone.
@@ -33,8 +33,10 @@ pub fn track(skb: Skb, flow: Handle, leg: Leg, ctx: &mut PacketContext) {
 pub fn translate(flow: &Flow, leg: Leg, ctx: &mut PacketContext) {
     match leg {
         Leg::Request => ctx.translated = flow.inner(),
-        Leg::Forward if flow.masqueraded != 0 => ctx.translated = flow.outer(),
-        Leg::Forward => {}
+        Leg::Forward => match words::load(&flow.masqueraded) {
+            0 => {}
+            masqueraded => ctx.translated = order::after(flow, masqueraded.into()).outer(),
+        },
         Leg::Return => ctx.translated = flow.inner().reversed(),
         Leg::Reply => ctx.translated = flow.dialled().reversed(),
     }

@@ -23,6 +23,7 @@ mod prefilter;
 mod refuse;
 mod report;
 mod rewrite;
+mod sctp;
 mod skb;
 mod snat;
 mod stand_in;
@@ -152,13 +153,16 @@ fn egress(skb: Skb, ctx: &mut PacketContext) -> Action {
             (flow, leg)
         }
         found => match strays::judge_leaving(ctx, found.is_some()) {
-            Fate::Refused(outcome) => {
+            fate @ (Fate::Refused(outcome) | Fate::Dropped(outcome)) => {
                 report::packet(outcome);
-                return refuse::answer(skb, ctx, Direction::Egress);
-            }
-            Fate::Dropped(outcome) => {
-                report::packet(outcome);
-                return Action::Drop;
+                // No hook will ever balance the node's own SCTP, so its client must not wait.
+                let is_told = matches!(fate, Fate::Refused(_))
+                    || (ctx.packet.is_sctp() && skb.is_from_this_node());
+                return if is_told {
+                    refuse::answer(skb, ctx, Direction::Egress)
+                } else {
+                    Action::Drop
+                };
             }
             Fate::Passed => match snat::record_foreign(ctx) {
                 Some(flow) => (flow, Leg::Forward),

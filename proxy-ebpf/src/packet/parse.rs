@@ -1,6 +1,6 @@
 //! Finds a packet's tuple. What is odd in any way is left alone.
 
-use proxy_common::{Address, Interface, SocketAddress, Tuple};
+use proxy_common::{Address, Chunk, Interface, Protocol, SocketAddress, Tuple};
 use zerocopy::transmute;
 
 use super::{
@@ -17,10 +17,10 @@ const DESTINATION_OPTIONS: u8 = 60;
 #[derive(Clone, Copy, PartialEq, Eq)]
 #[repr(u8)]
 pub enum Content {
-    /// TCP or UDP, whole or a first fragment.
+    /// TCP, UDP or SCTP, whole or a first fragment.
     Transport,
     LaterFragment,
-    /// An ICMP error that quotes TCP or UDP.
+    /// An ICMP error that quotes one of those.
     Error,
     Redirect,
 }
@@ -64,8 +64,12 @@ pub struct Packet {
     pub tuple: Tuple,
     pub ip: Ip,
     pub quoted: Ip,
-    /// For UDP, only `ports` is set.
+    /// For UDP only `ports` is set, and for SCTP nothing.
     pub tcp: Tcp,
+    /// Only for SCTP.
+    pub chunk: Chunk,
+    /// It is TCP's SYN or SCTP's INIT.
+    pub is_opening: bool,
     pub content: Content,
     /// Only for an error.
     pub unreachable: Unreachable,
@@ -82,14 +86,19 @@ impl Packet {
     }
 
     #[inline(always)]
-    pub fn is_bare_syn(&self) -> bool {
-        self.is_tcp() && self.tcp.flags & (SYN | ACK | RST | FIN) == SYN
+    pub fn is_udp(&self) -> bool {
+        self.tuple.protocol == UDP.into()
     }
 
-    /// TCP from the middle of a connection.
+    #[inline(always)]
+    pub fn is_sctp(&self) -> bool {
+        self.tuple.protocol == SCTP.into()
+    }
+
+    /// From the middle of a TCP connection or an SCTP association.
     #[inline(always)]
     pub fn is_midstream(&self) -> bool {
-        self.content == Content::Transport && self.is_tcp() && !self.is_bare_syn()
+        self.content == Content::Transport && !self.is_udp() && !self.is_opening
     }
 
     /// The port is 0 for an ICMP error or a later fragment.
@@ -104,7 +113,7 @@ impl Packet {
 
     #[inline(always)]
     pub fn may_open_flow(&self) -> bool {
-        self.content == Content::Transport && (!self.is_tcp() || self.is_bare_syn())
+        self.content == Content::Transport && (self.is_udp() || self.is_opening)
     }
 }
 
@@ -157,12 +166,29 @@ fn try_packet(skb: Skb, interface: &Interface, packet: &mut Packet) -> Option<()
     link(skb, interface, packet)?;
     require(ip(skb, packet.is_v6, &mut packet.ip) && packet.ip.end <= skb.len())?;
 
-    let is_transport = packet.ip.protocol == TCP || packet.ip.protocol == UDP;
+    let protocol = Protocol::from_code(packet.ip.protocol.into());
+    packet.is_opening = false;
     if packet.ip.fragment == Fragment::Later {
         packet.content = Content::LaterFragment;
-        return require(is_transport);
+        return protocol.map(drop);
     }
-    if is_transport { transport(skb, packet, packet.ip.payload) } else { error(skb, packet) }
+    match protocol {
+        Some(Protocol::Sctp) => sctp(skb, packet),
+        Some(_) => transport(skb, packet, packet.ip.payload),
+        None => error(skb, packet),
+    }
+}
+
+#[inline(always)]
+fn sctp(skb: Skb, packet: &mut Packet) -> Option<()> {
+    let Ip { payload, end, .. } = packet.ip;
+    let Sctp { ports, tag, chunk: ChunkHeader { kind, flags, .. }, .. } = skb.load(payload)?;
+    require(payload + len::<Sctp>() <= end)?;
+    let announced = skb.load(payload + len::<Sctp>()).unwrap_or(0);
+    (packet.chunk, packet.content) = (Chunk { tag, announced, kind, flags }, Content::Transport);
+    packet.is_opening = kind == Chunk::INIT && tag == 0;
+    packet.tuple = tuple(packet.ip.source, packet.ip.destination, ports, SCTP)?;
+    Some(())
 }
 
 #[inline(always)]
@@ -173,9 +199,10 @@ fn transport(bytes: impl Load, packet: &mut Packet, payload: u32) -> Option<()> 
             packet.tcp = bytes.load(payload)?;
             let length = packet.tcp.header_len();
             require(length >= len::<Tcp>() && payload + length <= end)?;
+            packet.is_opening = packet.tcp.flags & (SYN | ACK | RST | FIN) == SYN;
         }
         UDP => {
-            packet.tcp.ports = bytes.load::<Udp>(payload)?.ports;
+            (packet.tcp.ports, packet.is_opening) = (bytes.load::<Udp>(payload)?.ports, false);
             require(payload + len::<Udp>() <= end)?;
         }
         _ => return None,
@@ -320,7 +347,7 @@ fn error(skb: Skb, packet: &mut Packet) -> Option<()> {
     };
     require(ip(skb, packet.is_v6, &mut packet.quoted))?;
     let Ip { source, destination, payload, protocol, fragment, .. } = packet.quoted;
-    require((protocol == TCP || protocol == UDP) && fragment != Fragment::Later)?;
+    require(Protocol::from_code(protocol.into()).is_some() && fragment != Fragment::Later)?;
     require(payload + 4 <= packet.ip.end && source == packet.ip.destination)?;
     packet.tuple = tuple(source, destination, skb.load(payload)?, protocol)?.reversed();
     Some(())

@@ -18,8 +18,8 @@ pub fn is_in_range(interface: &Interface, port: u16) -> bool {
 
 /// For a packet that may open a flow. UDP from the lower half is mostly a server's reply, as DNS's.
 #[inline(always)]
-pub fn is_privileged_clients(port: u16, is_tcp: bool) -> bool {
-    port < PRIVILEGED && (is_tcp || port >= PRIVILEGED / 2)
+pub fn is_privileged_clients(port: u16, is_udp: bool) -> bool {
+    port < PRIVILEGED && (!is_udp || port >= PRIVILEGED / 2)
 }
 
 #[inline(always)]

@@ -1,15 +1,16 @@
-//! Turns a packet that cannot be served into its refusal: a TCP reset, or ICMP port unreachable.
+//! Turns a packet that cannot be served into its refusal: a TCP reset, an SCTP ABORT, or ICMP port unreachable.
 
 use core::mem::offset_of;
 
 use aya_ebpf::bindings::BPF_F_PSEUDO_HDR;
-use proxy_common::{Address, Counter, Direction, Interface, Tuple};
+use proxy_common::{Address, Chunk, Counter, Direction, Interface, Protocol, Tuple};
 use zerocopy::transmute;
 
 use super::{
     action::Action,
     context::{Budget, PacketContext},
     parse::Packet,
+    sctp,
     skb::{Load as _, Skb},
     wire::{self, *},
 };
@@ -26,6 +27,7 @@ pub fn answer(skb: Skb, ctx: &mut PacketContext, direction: Direction) -> Action
     }
     if ctx.refusals.spent >= PER_SECOND
         || (ctx.packet.is_tcp() && ctx.packet.tcp.flags & RST != 0)
+        || (ctx.packet.is_sctp() && ctx.packet.chunk.is_end())
         || !is_unicast(&ctx.packet.tuple.source)
         || build(skb, ctx).is_none()
     {
@@ -53,7 +55,12 @@ fn build(skb: Skb, ctx: &PacketContext) -> Option<()> {
         let [destination, source]: [[u16; 3]; 2] = skb.load(0)?;
         skb.store(0, &[source, destination], 0)?;
     }
-    if packet.is_tcp() { reset(skb, packet) } else { unreachable(skb, packet) }.then_some(())
+    match Protocol::from_code(packet.tuple.protocol)? {
+        Protocol::Tcp => reset(skb, packet),
+        Protocol::Udp => unreachable(skb, packet),
+        Protocol::Sctp => abort(skb, packet),
+    }
+    .then_some(())
 }
 
 /// Where the payload of a plain IP header at `start` begins.
@@ -93,6 +100,27 @@ fn reset(skb: Skb, packet: &Packet) -> bool {
             )
             .is_some()
         && skb.adjust_checksum(checksum, Sum::of::<5>(transmute!(tcp)).folded(), 0).is_some()
+}
+
+/// Linux would ignore an ICMP error, and wait. RFC 9260, 8.4, gives the tag.
+#[inline(never)]
+fn abort(skb: Skb, packet: &Packet) -> bool {
+    let (reply, at) = (packet.tuple.reversed(), after_ip(packet, packet.ip.start));
+    let (tag, flags) = if packet.is_opening {
+        (packet.chunk.announced, 0)
+    } else {
+        (packet.chunk.tag, Chunk::REFLECTED)
+    };
+    let chunk =
+        ChunkHeader { kind: Chunk::ABORT, flags, length: (len::<ChunkHeader>() as u16).to_be() };
+    let mut header = Sctp { ports: wire::ports(&reply), tag, checksum: 0, chunk };
+    let Some(is_offloaded) = sctp::is_offloaded(skb, packet.ip.payload) else { return false };
+    if !is_offloaded {
+        header.checksum = sctp::checksum(header);
+    }
+    skb.resize(at + len::<Sctp>()).is_some()
+        && store_ip(skb, packet.ip.start, &reply, len::<Sctp>()) != 0
+        && skb.store(at, &header, 0).is_some()
 }
 
 #[inline(never)]

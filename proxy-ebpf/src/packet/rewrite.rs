@@ -8,16 +8,25 @@ use zerocopy::transmute;
 
 use super::{
     parse::{Content, Ip, Packet},
+    sctp,
     skb::Skb,
     wire::{self, Icmp, Ipv4, Ipv6, Sum, Tcp, Udp},
 };
 
 /// Returns false if the packet could not be written, and so may be half changed.
-#[inline(never)]
+#[inline(always)]
 pub fn apply(skb: Skb, packet: &Packet, to: &Tuple) -> bool {
+    // Not from `summed`, whose stack is large.
+    let has_crc = packet.content == Content::Transport && packet.is_sctp();
+    (!has_crc || sctp::set_ports(skb, &packet.ip, wire::ports(to))) && summed(skb, packet, to)
+}
+
+/// All that the Internet checksum covers.
+#[inline(never)]
+fn summed(skb: Skb, packet: &Packet, to: &Tuple) -> bool {
     match packet.content {
-        Content::Transport => transport(skb, packet, to),
-        Content::LaterFragment => {
+        Content::Transport if !packet.is_sctp() => transport(skb, packet, to),
+        Content::Transport | Content::LaterFragment => {
             addresses(skb, packet.is_v6, &packet.ip, [to.source, to.destination], true).map(drop)
         }
         Content::Error | Content::Redirect => error(skb, packet, to),

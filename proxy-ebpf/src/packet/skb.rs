@@ -303,6 +303,10 @@ impl Skb {
 
     #[inline(never)]
     fn socket_state(self, tuple: &Tuple) -> u32 {
+        // No helper finds an SCTP socket.
+        if tuple.protocol == Protocol::Sctp as u16 {
+            return NO_SOCKET;
+        }
         let (s, d): ([u32; 4], [u32; 4]) =
             (transmute!(tuple.source), transmute!(tuple.destination));
         let (ports, is_tcp) = (super::wire::ports(tuple), tuple.protocol == Protocol::Tcp as u16);

@@ -19,7 +19,7 @@ use super::{
 use crate::{
     log::{self, Event},
     maps::{self, SharedSet},
-    words,
+    order, words,
 };
 
 /// Whether one of our flows could be given this packet's tuple: by masquerade, or by DNAT if it is
@@ -28,7 +28,7 @@ use crate::{
 pub fn is_on_our_port(ctx: &PacketContext) -> bool {
     let (tuple, is_tcp) = (&ctx.packet.tuple, ctx.packet.is_tcp());
     (ports::is_in_range(&ctx.interface, tuple.source_port)
-        || ports::is_privileged_clients(tuple.source_port, is_tcp))
+        || ports::is_privileged_clients(tuple.source_port, ctx.packet.is_udp()))
         && ((is_tcp && ctx.interface.has(Interface::POD))
             || tuple.source == ctx.interface.address_like(&tuple.source)
             || (ctx.interface.has(Interface::SUBNETS) && has_address(ctx, &tuple.source)))
@@ -120,14 +120,14 @@ fn search(skb: Skb, flow: Handle, ctx: &PacketContext) -> bool {
     flow.get().masquerade_port =
         if is_foreign { own } else { ports::first_choice(&ctx.interface, own) };
     if is_foreign && flow.claim(FlowKey::Return, Claim::Urgent, ctx.now) {
-        flow.get().masqueraded = 1;
+        publish(flow);
         return true;
     }
     for attempt in 0..ports::TRIES {
         if is_unused(skb, flow.get())
             && flow.claim(FlowKey::Return, ports::claim_at(attempt), ctx.now)
         {
-            flow.get().masqueraded = 1;
+            publish(flow);
             return true;
         }
         flow.get().masquerade_port = ports::draw(&ctx.interface, flow.get().client_port);
@@ -135,6 +135,13 @@ fn search(skb: Skb, flow: Handle, ctx: &PacketContext) -> bool {
     flow.get().masquerade_port = 0;
     log::report(Event::PortsExhausted, &ctx.packet.destination());
     false
+}
+
+/// A CPU that sees the flag uses the address and port with no hold.
+#[inline(always)]
+fn publish(flow: Handle) {
+    order::fence();
+    flow.get().masqueraded = 1;
 }
 
 /// Whether nothing else on this node would take the replies to the flow's masquerade port.

@@ -9,7 +9,7 @@ use crate::{
     select, words,
 };
 
-/// Whether TCP that has come in with no flow and no SYN is for us to answer, as when a load
+/// Whether a packet that has come in with no flow, and opens none, is for us to answer, as when a load
 /// balancer's address has moved here under open connections.
 ///
 /// On one of the node's own addresses it may belong to a socket or to the CNI's masquerade, and
@@ -33,7 +33,7 @@ fn exact_set(ctx: &PacketContext) -> Option<SharedSet> {
 /// flow, the replies to it would be taken for strays.
 #[inline(always)]
 pub fn may_need_replies(ctx: &PacketContext) -> bool {
-    !ctx.packet.is_tcp()
+    ctx.packet.is_udp()
         && !ctx.interface.has(Interface::POD)
         && maps::settings().is_some_and(|it| it.may_be_cluster_ip(&ctx.packet.tuple.source))
 }

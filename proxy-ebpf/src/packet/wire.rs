@@ -10,6 +10,7 @@ pub const ETHER_IPV6: u16 = 0x86dd;
 pub const ICMP: u8 = 1;
 pub const TCP: u8 = proxy_common::Protocol::Tcp as u8;
 pub const UDP: u8 = proxy_common::Protocol::Udp as u8;
+pub const SCTP: u8 = proxy_common::Protocol::Sctp as u8;
 pub const ICMPV6: u8 = 58;
 
 pub const FIN: u8 = Segment::FIN;
@@ -83,6 +84,25 @@ pub struct Udp {
     pub checksum: u16,
 }
 
+/// The common header, and that of the first chunk.
+#[derive(Clone, Copy, FromBytes, IntoBytes)]
+#[repr(C)]
+pub struct Sctp {
+    pub ports: u32,
+    pub tag: u32,
+    /// Little-endian.
+    pub checksum: u32,
+    pub chunk: ChunkHeader,
+}
+
+#[derive(Clone, Copy, FromBytes, IntoBytes)]
+#[repr(C)]
+pub struct ChunkHeader {
+    pub kind: u8,
+    pub flags: u8,
+    pub length: u16,
+}
+
 #[derive(Clone, Copy, FromBytes, IntoBytes)]
 #[repr(C)]
 pub struct Icmp {
@@ -108,7 +128,7 @@ pub fn unmapped(address: &Address) -> u32 {
     words[3]
 }
 
-/// The first four bytes of a TCP or UDP header.
+/// The first four bytes of any of our transports' headers.
 #[inline(always)]
 pub fn ports(tuple: &Tuple) -> u32 {
     transmute!([tuple.source_port.to_be(), tuple.destination_port.to_be()])

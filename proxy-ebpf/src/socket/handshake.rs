@@ -50,8 +50,8 @@ fn socklb_sockops(context: SockOpsContext) -> u32 {
         if observe::is_on() {
             Subject::tcp(&peer.backend).saw(event, client(ops, &peer.backend));
         }
-        if let Some(failure) = event.failure().filter(|_| watch::is_on()) {
-            report(ops, peer, failure);
+        if let Some(outcome) = event.outcome().filter(|_| watch::is_on()) {
+            report(ops, peer, outcome);
         }
     }
     // With this, the kernel uses whatever another program has replied.
@@ -110,10 +110,10 @@ fn client(ops: *mut bpf_sock_ops, backend: &Backend) -> Clients {
 }
 
 #[inline(always)]
-fn report(ops: *mut bpf_sock_ops, peer: &Peer, failure: Outcome) {
+fn report(ops: *mut bpf_sock_ops, peer: &Peer, outcome: Outcome) {
     // An ICMP error ends a handshake in the same way, and the TC hooks have reported that.
     let last = choices::last(&peer.backend, peer.frontend.protocol);
-    if failure == Outcome::Abandoned && last.is_some_and(|choice| choice.has_just_failed()) {
+    if outcome == Outcome::Abandoned && last.is_some_and(|choice| choice.has_just_failed()) {
         return;
     }
     let set = SharedSet::dialled(&words::copy(&peer.frontend), || true);
@@ -129,7 +129,7 @@ fn report(ops: *mut bpf_sock_ops, peer: &Peer, failure: Outcome) {
         words::transfer(&peer.frontend, &mut decision.frontend);
         words::transfer(&peer.backend, &mut decision.backend);
         decision.client = transmute!(if peer.backend.address.is_v4() { v4 } else { v6 });
-        (decision.client_port, decision.origin, decision.outcome) = (port, 0, failure as u16);
+        (decision.client_port, decision.origin, decision.outcome) = (port, 0, outcome as u16);
         decision.service_port = set.map_or(0, SharedSet::service_port);
     });
 }

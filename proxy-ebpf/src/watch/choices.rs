@@ -7,12 +7,15 @@ use zerocopy::transmute;
 use crate::{clock, words};
 
 const SLOTS: usize = 1024;
+/// Longer than it takes to give up on a neighbour. A later error may be for a client of no Service.
+const LIFETIME_NS: u64 = 4 * clock::NANOSECONDS;
 
 #[repr(C)]
 pub struct Choice {
     pub frontend: Frontend,
     backend: Backend,
     pub service_port: u64,
+    chosen_ns: u64,
     /// When it was last found to be unreachable, or to refuse.
     failed_ns: u64,
 }
@@ -35,7 +38,7 @@ pub(super) fn note(decision: &Decision) {
     if decision.outcome == Outcome::Translated as u16 {
         words::transfer(&decision.frontend, &mut choice.frontend);
         words::transfer(&decision.backend, &mut choice.backend);
-        choice.service_port = decision.service_port;
+        (choice.service_port, choice.chosen_ns) = (decision.service_port, clock::nanoseconds());
     } else if decision.outcome == Outcome::Unreachable as u16
         || decision.outcome == Outcome::BackendRefused as u16
     {
@@ -46,7 +49,10 @@ pub(super) fn note(decision: &Decision) {
 #[inline(always)]
 pub fn last(backend: &Backend, protocol: u16) -> Option<&'static Choice> {
     let choice = slot(backend, protocol)?;
-    (words::are_equal(&choice.backend, backend) && choice.frontend.protocol == protocol)
+    let is_recent = clock::nanoseconds() < choice.chosen_ns.wrapping_add(LIFETIME_NS);
+    (is_recent
+        && words::are_equal(&choice.backend, backend)
+        && choice.frontend.protocol == protocol)
         .then_some(choice)
 }
 

@@ -5,7 +5,7 @@ use aya_ebpf::{
     helpers::generated::{bpf_get_current_ancestor_cgroup_id, bpf_ringbuf_output},
     macros::btf_map,
 };
-use proxy_common::{Address, Caller, Decision, PodKey, Set, TraceSubject, Tracer};
+use proxy_common::{Address, Caller, Decision, Outcome, PodKey, Set, TraceSubject, Tracer};
 
 use crate::clock;
 
@@ -74,7 +74,7 @@ fn is_wanted(filter: &Tracer, decision: &Decision) -> bool {
 pub fn send(record: &mut Record, origin: u64) {
     // SAFETY: an array's element is always valid. A race can only miscount the budget.
     let Some(filter) = tracer.get_ptr_mut(0).map(|it| unsafe { &mut *it }) else { return };
-    if filter.until_ns == 0 {
+    if filter.until_ns == 0 || record.decision.outcome == Outcome::Answered as u16 {
         return;
     }
     if clock::nanoseconds() > filter.until_ns {

@@ -23,14 +23,16 @@ static traffic: HashMap<TrafficKey, Traffic, { Traffic::CAPACITY }, ON_DEMAND> =
 #[btf_map]
 static blank_traffic: Array<Traffic, 1> = Array::new();
 
-/// A field of [`Traffic`], by its word, or none.
+/// Fields of [`Traffic`] go by their words.
 const UNCOUNTED: u8 = 0xf;
+const ANSWERED: u8 = 1 + Failure::ALL.len() as u8;
 /// The field for each [`Outcome`], in four bits. A `match` would become a table in a map of its own.
 const FIELDS: u128 = {
     let (mut fields, mut code) = (0, 0);
     while code < Outcome::ALL.len() {
         let field = match (Outcome::ALL[code], Failure::of(Outcome::ALL[code])) {
             (Outcome::Translated, _) => 0,
+            (Outcome::Answered, _) => ANSWERED,
             (_, Some(failure)) => 1 + failure as u8,
             (_, None) => UNCOUNTED,
         };
@@ -78,10 +80,10 @@ pub fn count(decision: &Decision) {
             return;
         }
     }
-    if field > Failure::ALL.len() || decision.service_port == 0 {
+    if field > ANSWERED.into() || decision.service_port == 0 {
         return;
     }
-    let backend = BackendKey::new(&decision.backend, decision.frontend.protocol());
+    let backend = BackendKey::behind(&decision.frontend, &decision.backend);
     // A mask, since clearing it would be a call of `memset`.
     let mask = if decision.has_backend() { u64::MAX } else { 0 };
     let [high, low, rest]: [u64; 3] = transmute!(backend);

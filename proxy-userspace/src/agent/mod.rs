@@ -36,15 +36,17 @@ mod watchdog;
 
 use std::{
     convert::Infallible,
+    path::Path,
     process,
     sync::{Arc, mpsc},
     thread,
+    time::Duration,
 };
 
 use anyhow::{Context as _, Result};
 use proxy_common::OutlierDetection;
 use tokio::sync::oneshot;
-use tracing::info;
+use tracing::{info, warn};
 
 use self::{
     answers::Answerer,
@@ -62,7 +64,7 @@ pub use self::{
 };
 use crate::{
     cluster::{client::Exchange, events, facts::Change, files::Files, watch::FirstList},
-    datapath::{Busy, Datapath, PinDir, canary},
+    datapath::{Busy, Cleaning, Datapath, PinDir, canary},
     health::{
         metrics::Metrics,
         status::Status,
@@ -100,7 +102,7 @@ pub fn run(settings: Settings) -> Result<Infallible> {
     });
     let theirs = shared.clone();
     // Start-up runs under the watchdog too.
-    let datapath_task = move |pulse: &Pulse| match start(&theirs) {
+    let datapath_task = move |pulse: &Pulse| match start(&theirs, pulse) {
         Ok(task) => task.run(pulse),
         Err(error) => process::exit(failed_start::report(&theirs, &error, pulse) as i32),
     };
@@ -108,10 +110,30 @@ pub fn run(settings: Settings) -> Result<Infallible> {
     watchdog::run(&shared)
 }
 
-fn start(shared: &Arc<Shared>) -> Result<DatapathTask> {
+/// Waits for a cleanup, however long it drains.
+fn lock_pins(directory: &Path, pulse: &Pulse) -> Result<PinDir> {
+    let mut is_told = false;
+    loop {
+        if !Cleaning::is_under_way(directory) {
+            match PinDir::lock(directory) {
+                Err(error) if error.is::<Busy>() && Cleaning::is_under_way(directory) => {}
+                locked => return locked,
+            }
+        }
+        if !std::mem::replace(&mut is_told, true) {
+            warn!(
+                "`socklb cleanup` is removing this node's datapath; the agent starts once that has ended"
+            );
+        }
+        pulse.beat();
+        thread::sleep(Duration::from_millis(100));
+    }
+}
+
+fn start(shared: &Arc<Shared>, pulse: &Pulse) -> Result<DatapathTask> {
     let Shared { settings, status, metrics, .. } = &**shared;
     // Report the likeliest root cause first: another agent, then a taken port, then the pin directory.
-    let pins = match PinDir::lock(&settings.pin_dir) {
+    let pins = match lock_pins(&settings.pin_dir, pulse) {
         Err(error) if error.is::<Busy>() => return Err(error),
         pins => pins,
     };

@@ -117,12 +117,7 @@ impl Status {
         checks.extend(agents);
         checks.extend(datapath.iter().map(|it| {
             let off = (!it.unforwarded.is_empty()).then(|| it.unforwarded.join("; and "));
-            check(
-                "forwarding",
-                off,
-                "no outside client is sent to a backend in a family that the node does not forward"
-                    .into(),
-            )
+            check("forwarding", off, "it is on wherever pods and outside clients need it".into())
         }));
 
         // A drain is no fault of the proxy's.

@@ -70,6 +70,8 @@ struct Line {
     time: String,
     path: &'static str,
     client: String,
+    /// On the socket path, the pod's.
+    client_address: Option<IpAddr>,
     client_pod: Option<String>,
     process: Option<ProcessName>,
     frontend: String,
@@ -95,6 +97,13 @@ impl Trace {
                 "WARN: its sockets cannot be told from others', so only its packets and failures are shown",
             );
         }
+        let is_local = |address: &IpAddr| names.local().workloads.at(*address).is_some();
+        if selection.port.is_some() && selection.addresses.iter().any(is_local) {
+            remark(
+                "A translated socket has no port yet. To see what that address dials, leave the port out.",
+            );
+        }
+        names.lack().inspect(|cause| remark(format!("WARN: names are unknown: {cause}")));
         let (sender, arrivals) = mpsc::sync_channel(BACKLOG * self.rate as usize);
         let (running, stopped) = mpsc::channel::<()>();
         let (began, duration) = (Instant::now(), self.duration);
@@ -115,7 +124,7 @@ impl Trace {
         };
         thread::scope(|scope| {
             let reader = thread::Builder::new().spawn_scoped(scope, read)?;
-            let shown = self.show(&arrivals, &datapath, &mut names);
+            let shown = self.show(&arrivals, &selection, &datapath, &mut names);
             drop(running);
             shown.and(reader.join().unwrap_or_else(|panic| std::panic::resume_unwind(panic)))
         })
@@ -124,6 +133,7 @@ impl Trace {
     fn show(
         &self,
         arrivals: &mpsc::Receiver<(SystemTime, Traced)>,
+        selection: &Selection,
         datapath: &Inspection,
         names: &mut Names<'_>,
     ) -> Result<()> {
@@ -146,6 +156,9 @@ impl Trace {
                     Traced::Missed(missed) => page.line(format!("{missed} more were over --rate")),
                     Traced::Decision(decision, caller) => {
                         let line = Line::new(time, &decision, caller.as_ref(), names);
+                        if selection.may_share_addresses() && !line.is_of(selection, &decision) {
+                            continue;
+                        }
                         match self.format.json {
                             true => page.json(&line)?,
                             false => page.widening_table(0, &mut widths, [line.cells()]),
@@ -206,6 +219,7 @@ fn words(outcome: Outcome) -> &'static str {
         Outcome::Refused => "refused: no backend",
         Outcome::NoBackend => "not translated: no backend for this client",
         Outcome::OutsideSourceRanges => "denied: outside the source ranges",
+        Outcome::Answered => "answered",
         Outcome::Deferred => "left to the packet path",
         Outcome::BackendRefused => "failed: the backend refused",
         Outcome::Unreachable => "failed: the backend is unreachable",
@@ -216,7 +230,7 @@ fn words(outcome: Outcome) -> &'static str {
         Outcome::RewriteFailed => "dropped: the kernel could not rewrite it",
         Outcome::Contended => "dropped: another CPU held its flow",
         Outcome::Reordered => "dropped: its fragments came out of order",
-        Outcome::Bypassed => "dropped: it came by an interface or a cgroup that has no hook",
+        Outcome::Bypassed => "not translated: no hook saw its socket or its interface",
         Outcome::NotOpen => "refused: this node has no such connection",
         Outcome::UnknownPort => "refused: the Service has no such port",
         Outcome::UnknownAddress => "dropped: no Service has this address",
@@ -234,21 +248,26 @@ impl Line {
             (Set::service(it.service_port), Outcome::ALL.get(usize::from(it.outcome)));
         let backend = it.has_backend().then(|| it.backend.socket_addr());
         let process = caller.map(|caller| process_name(it.origin, caller));
-        let (client, client_pod, address) = match caller {
+        let (client, client_pod, client_address) = match caller {
             Some(caller) => {
                 let name = names.caller(caller.netns_cookie, caller.cgroup);
                 let is_of_family = |own: &&IpAddr| own.is_ipv4() == it.frontend.address.is_v4();
-                let address = name.addresses.iter().find(is_of_family).map(ToString::to_string);
+                let address = name.addresses.iter().find(is_of_family).copied();
                 (format!("pid {}", it.origin), name.pod, address)
             }
             None => {
                 let device = (it.origin != 0).then(|| format!(" on {}", interface_name(it.origin)));
                 let end = SocketAddr::new(it.client.ip(), it.client_port);
                 let client = format!("{end}{}", device.unwrap_or_default());
-                (client.clone(), names.client(end.ip()), Some(client))
+                (client, names.client(end.ip()), Some(end.ip()))
             }
         };
         let command = process.as_ref().map(ToString::to_string);
+        let address = if caller.is_some() {
+            client_address.map(|it| it.to_string())
+        } else {
+            Some(client.clone())
+        };
         let known = [address.as_deref(), client_pod.as_deref(), command.as_deref()];
         let mut known = known.into_iter().flatten();
         Self {
@@ -256,6 +275,7 @@ impl Line {
             path: if caller.is_some() || it.origin == 0 { "socket" } else { "packet" },
             shown_client: named(known.next().unwrap_or_default(), &Vec::from_iter(known.map(Some))),
             client,
+            client_address,
             client_pod,
             process,
             frontend: it.frontend.to_string(),
@@ -264,6 +284,13 @@ impl Line {
             backend,
             backend_pod: backend.and_then(|backend| names.backend(key, backend.ip())),
         }
+    }
+
+    fn is_of(&self, pod: &Selection, decision: &Decision) -> bool {
+        let service = Set::service(decision.service_port);
+        self.backend.is_some_and(|backend| pod.has_backend(service, backend))
+            || (self.process.is_some()
+                && pod.pod.as_ref().map(ToString::to_string) == self.client_pod)
     }
 
     fn cells(self) -> [String; 6] {

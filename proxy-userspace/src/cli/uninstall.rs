@@ -34,6 +34,14 @@ pub struct Uninstall {
     #[arg(long, value_name = "NAME", default_value = "socklb-cleanup")]
     pod_template: String,
 
+    /// The agents' DaemonSet, in the current namespace. No node that it selects is cleaned
+    #[arg(long, value_name = "NAME", default_value = "socklb")]
+    daemonset: String,
+
+    /// Do nothing while that DaemonSet exists
+    #[arg(long)]
+    if_removed: bool,
+
     /// How long each node may take
     #[arg(long, value_name = "DURATION", default_value = "2m", value_parser = humantime::parse_duration)]
     timeout: Duration,
@@ -45,9 +53,21 @@ pub struct Uninstall {
 impl Uninstall {
     pub fn execute(self) -> Result<()> {
         self.api.access().once(async |client| {
-            let uninstaller =
-                &Uninstaller::new(client, &self.pod_template, self.taint.taint_key, self.timeout)
-                    .await?;
+            let uninstaller = &Uninstaller::new(
+                client,
+                &self.pod_template,
+                self.daemonset.clone(),
+                self.taint.taint_key,
+                self.timeout,
+            )
+            .await?;
+            if self.if_removed && !uninstaller.is_removed().await? {
+                return print(&format!(
+                    "The DaemonSet {} exists, so no node is cleaned.\n",
+                    self.daemonset
+                ))
+                .map(drop);
+            }
             let nodes = if self.node.is_empty() { uninstaller.nodes().await? } else { self.node };
             let clean = async |node: String| (uninstaller.clean(&node).await, node);
             let mut outcomes = stream::iter(nodes).map(clean).buffer_unordered(AT_ONCE);

@@ -5,6 +5,7 @@ pub mod backoff;
 pub mod client;
 mod connections;
 mod credentials;
+mod daemonset;
 mod decode;
 pub mod digest;
 pub mod events;

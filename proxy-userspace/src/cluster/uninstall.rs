@@ -2,16 +2,20 @@
 
 use std::time::{Duration, Instant};
 
-use anyhow::{Context as _, Result, bail};
+use anyhow::{Context as _, Result, bail, ensure};
 use kube::{
     Client,
     api::{DeleteParams, GetParams, ListParams, PostParams},
     core::Request,
 };
+use serde::Deserialize as _;
 use serde_json::{Value, json};
 use tokio::time::sleep;
 
-use super::node::NodeApi;
+use super::{
+    daemonset::{DaemonSet, Labels},
+    node::NodeApi,
+};
 
 const POLL: Duration = Duration::from_secs(1);
 
@@ -19,6 +23,8 @@ pub struct Uninstaller {
     client: Client,
     pods: Request,
     template: Value,
+    /// The name of the agents' DaemonSet, in the client's namespace.
+    daemonset: String,
     taint_key: String,
     patience: Duration,
 }
@@ -38,6 +44,7 @@ impl Uninstaller {
     pub async fn new(
         client: Client,
         template: &str,
+        daemonset: String,
         taint_key: String,
         patience: Duration,
     ) -> Result<Self> {
@@ -49,7 +56,60 @@ impl Uninstaller {
         })?;
         let (pods, template) =
             (Request::new(format!("{namespace}/pods")), found["template"].take());
-        Ok(Self { client, pods, template, taint_key, patience })
+        Ok(Self { client, pods, template, daemonset, taint_key, patience })
+    }
+
+    async fn daemonset(&self) -> Result<Option<DaemonSet>> {
+        let path =
+            format!("/apis/apps/v1/namespaces/{}/daemonsets", self.client.default_namespace());
+        let request = Request::new(path).get(&self.daemonset, &GetParams::default())?;
+        match self.client.request::<Value>(request).await {
+            Err(kube::Error::Api(status)) if status.code == 404 => Ok(None),
+            found => Ok(DaemonSet::read(&found.with_context(|| {
+                format!(
+                    "cannot read the DaemonSet {}; use the cleanup Job of this release's chart",
+                    self.daemonset
+                )
+            })?)?),
+        }
+    }
+
+    pub async fn is_removed(&self) -> Result<bool> {
+        Ok(self.daemonset().await?.is_none())
+    }
+
+    /// Fails if the DaemonSet is meant to have an agent there, even if none runs at this moment.
+    async fn ensure_unwanted(&self, node: &str) -> Result<()> {
+        let Some(agents) = self.daemonset().await? else { return Ok(()) };
+        let request = Request::new("/api/v1/nodes").get_metadata(node, &GetParams::default())?;
+        let found: Value = self.client.request(request).await.context("cannot read the Node")?;
+        let labels = Labels::deserialize(&found["metadata"]["labels"]).unwrap_or_default();
+        ensure!(
+            !agents.selects(node, &labels),
+            "the DaemonSet {} is meant to serve it; first delete that, or narrow its nodeSelector",
+            self.daemonset
+        );
+        Ok(())
+    }
+
+    /// Waits until the node is not wanted and has no agent's pod.
+    async fn await_release(&self, node: &str) -> Result<()> {
+        let (began, params) =
+            (Instant::now(), ListParams::default().fields(&format!("spec.nodeName={node}")));
+        let is_agent = |pod: &Value| {
+            let owner = &pod["metadata"]["ownerReferences"][0];
+            owner["kind"] == "DaemonSet" && owner["name"] == *self.daemonset
+        };
+        loop {
+            let listed = self.client.request::<Value>(self.pods.list_metadata(&params)?).await;
+            let listed = listed.context("cannot list its pods")?;
+            self.ensure_unwanted(node).await?;
+            if !listed["items"].as_array().into_iter().flatten().any(is_agent) {
+                return Ok(());
+            }
+            ensure!(began.elapsed() < self.patience, "its agent's pod has not gone");
+            sleep(POLL).await;
+        }
     }
 
     /// Those that the template's `nodeSelector` matches.
@@ -85,19 +145,20 @@ impl Uninstaller {
     }
 
     async fn run_pod(&self, node: &str) -> Result<()> {
+        self.await_release(node).await?;
         let mut pod = self.template.clone();
         pod["metadata"]["generateName"] = json!("socklb-cleanup-node-");
         pod["spec"]["nodeName"] = json!(node);
         let request = self.pods.create(&PostParams::default(), pod.to_string().into())?;
         let pod: Value = self.client.request(request).await.context("cannot make its pod")?;
         let name = pod["metadata"]["name"].as_str().unwrap_or_default();
-        let ended = self.await_pod(name).await;
+        let ended = self.await_pod(name, node).await;
         let deleted =
             self.client.request_text(self.pods.delete(name, &DeleteParams::default())?).await;
         ended.and(deleted.map(drop).with_context(|| format!("cannot delete the pod {name}")))
     }
 
-    async fn await_pod(&self, name: &str) -> Result<()> {
+    async fn await_pod(&self, name: &str, node: &str) -> Result<()> {
         let (began, mut status) = (Instant::now(), Value::Null);
         while began.elapsed() < self.patience && status["phase"] != "Failed" {
             sleep(POLL).await;
@@ -109,6 +170,10 @@ impl Uninstaller {
             }
             if status["phase"] == "Succeeded" {
                 return Ok(());
+            }
+            // Its image may take long to pull, and the node may be wanted again meanwhile.
+            if status["phase"] == "Pending" {
+                self.ensure_unwanted(node).await?;
             }
         }
         let state = &status["containerStatuses"][0]["state"];

@@ -16,7 +16,7 @@ use super::{
     bpf::{
         link::Link,
         object::ObjectId,
-        pins::{self, CURRENT, HOOKS, INTERFACES, LIVE, PinDir, STAGING, absent_is_fine},
+        pins::{self, CURRENT, Cleaning, HOOKS, INTERFACES, LIVE, PinDir, STAGING, absent_is_fine},
         sys,
     },
     canary,
@@ -49,7 +49,7 @@ pub fn cleanup(
     {
         return Ok(removed);
     }
-    let pins = PinDir::lock(directory)?;
+    let (_cleaning, pins) = (Cleaning::begin(directory), PinDir::lock(directory)?);
     // Nothing can be pinned elsewhere, so whatever has one of our names there is another's.
     if !bpffs::holds(directory).with_context(|| format!("cannot read {}", directory.display()))? {
         removed.left_foreign_files = pins::entries(directory).next().is_some();
@@ -64,13 +64,7 @@ pub fn cleanup(
     }
     removed.datapaths = pins.datapaths().len();
     let ours = our_pins(&pins);
-    removed.hooks = remove_known_hooks(&pins)?;
-    for pin in &ours {
-        if let Ok(link) = Link::open(pin) {
-            link.remove(pin)?;
-            removed.hooks += 1;
-        }
-    }
+    removed.hooks = remove_hooks(&pins, &ours)?;
     for pin in ours
         .iter()
         .chain([&directory.join(STAGING)])
@@ -92,7 +86,7 @@ pub fn cleanup(
 }
 
 /// Those that make a translation go before those that undo it. Returns how many there were.
-fn remove_known_hooks(pins: &PinDir) -> Result<usize> {
+fn remove_hooks(pins: &PinDir, ours: &[PathBuf]) -> Result<usize> {
     let mut count = 0;
     for pin in cgroup::HOOKS.iter().rev().map(|hook| pins.hook(hook.name)) {
         if pin.exists() {
@@ -103,11 +97,22 @@ fn remove_known_hooks(pins: &PinDir) -> Result<usize> {
         }
     }
     let tc_hooks = TcHooks::adopt(pins, &Network::read()?)?;
-    // Filters do not say which agent's they are. If a datapath still serves, they are that one's.
-    if tc_hooks.are_pinned() || !canary::is_translated() {
+    if tc_hooks.are_pinned() {
+        return Ok(count + tc_hooks.remove_all(pins)? + remove_links(ours)?);
+    }
+    count += remove_links(ours)?;
+    // Filters do not say which agent's they are. With all our links gone, a datapath that still
+    // serves is another's, and so are they.
+    if !canary::is_translated() {
         count += tc_hooks.remove_all(pins)?;
     }
     Ok(count)
+}
+
+/// Those of the pins that are links, such as a later release's.
+fn remove_links(pins: &[PathBuf]) -> Result<usize> {
+    let mut links = pins.iter().filter_map(|pin| Some((Link::open(pin).ok()?, pin)));
+    links.try_fold(0, |count, (link, pin)| link.remove(pin).map(|()| count + 1))
 }
 
 fn our_directories(pins: &PinDir) -> Vec<PathBuf> {

@@ -29,7 +29,7 @@ pub use self::{
     bpf::{
         batch::Batched,
         error::{errno, optional},
-        pins::{Busy, PinDir},
+        pins::{Busy, Cleaning, PinDir},
     },
     cleanup::cleanup,
     flows::{

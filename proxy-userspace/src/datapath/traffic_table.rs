@@ -86,6 +86,7 @@ fn since(new: &Traffic, old: Option<&Traffic>) -> Option<Traffic> {
     let grown = Traffic {
         connections: new.connections.saturating_sub(old.connections),
         failures: std::array::from_fn(|kind| new.failures[kind].saturating_sub(old.failures[kind])),
+        answered: new.answered.saturating_sub(old.answered),
         ..Traffic::default()
     };
     (grown != Traffic::default()).then_some(grown)

@@ -23,7 +23,7 @@ pub struct Entry {
     pub seconds_left: u32,
 }
 
-/// The TCP and UDP entries whose destination netfilter translates.
+/// The entries of our protocols whose destination netfilter translates.
 pub fn translated() -> io::Result<Vec<Entry>> {
     let read = |_: [u8; 4], it: Attributes<'_>| {
         let status = it.value(3).map(u32::from_be_bytes).filter(|it| it & DESTINATION_NAT != 0)?;
@@ -45,7 +45,7 @@ fn tuple(attributes: Attributes<'_>) -> Option<Tuple> {
     let (addresses, transport) = (attributes.nested(1), attributes.nested(2));
     let address = |v4, v6| addresses.ip(v4).or_else(|| addresses.ip(v6)).map(Address::from);
     let port = |kind| transport.value(kind).map(u16::from_be_bytes);
-    let is_ours = |&it: &u8| it == Protocol::Tcp as u8 || it == Protocol::Udp as u8;
+    let is_ours = |&it: &u8| Protocol::from_code(it.into()).is_some();
     Some(Tuple {
         source: address(1, 3)?,
         destination: address(2, 4)?,

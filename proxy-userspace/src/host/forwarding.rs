@@ -6,7 +6,7 @@ use proxy_common::{BackendKey, Family, Frontend};
 
 use super::{
     netfilter::{self, conflicts::Served},
-    network::Network,
+    network::{Link, Network},
 };
 
 /// The sysctl that lets the node forward this family.
@@ -26,6 +26,17 @@ fn read(path: &str) -> Option<bool> {
     fs::read_to_string(format!("/proc/sys/{path}")).ok().map(|value| value.trim() != "0")
 }
 
+fn is_uplink(link: &Link, network: &Network) -> bool {
+    link.addresses.iter().any(|it| network.sources.contains(&it.addr()))
+}
+
+fn pods_interfaces(network: &Network) -> impl Iterator<Item = &Link> {
+    network
+        .links
+        .values()
+        .filter(|link| link.is_up && link.peer.is_some() && !is_uplink(link, network))
+}
+
 /// The node does not forward a family.
 pub struct Off {
     pub family: Family,
@@ -34,13 +45,11 @@ pub struct Off {
 
 impl Off {
     pub fn find(network: &Network) -> Vec<Self> {
-        let uplinks = network.links.values().filter(|link| {
-            link.addresses
-                .iter()
-                .any(|it| it.addr().is_ipv4() && network.sources.contains(&it.addr()))
-        });
+        let pods = pods_interfaces(network)
+            .map(|link| link.master.and_then(|it| network.links.get(&it)).unwrap_or(link));
+        let links = network.links.values().filter(|link| is_uplink(link, network)).chain(pods);
         // Only IPv4 goes by the interface that a packet came in by.
-        let mut own = uplinks.map(|link| format!("net/ipv4/conf/{}/forwarding", link.name));
+        let mut own = links.map(|link| format!("net/ipv4/conf/{}/forwarding", link.name));
         let own = own.find(|path| read(path) == Some(false));
         let off = |family| {
             let all = (is_on(family) == Some(false)).then(|| sysctl(family).into());
@@ -49,11 +58,12 @@ impl Off {
         Family::ALL.into_iter().filter_map(off).collect()
     }
 
-    /// Whether outside clients are sent to backends that they cannot reach.
+    /// Whether pods or outside clients are sent to backends that they cannot reach.
     pub fn stops_clients(&self, served: &Served, network: &Network) -> bool {
-        served.exposed.iter().map(|(backend, _)| backend.ip()).any(|backend| {
-            Family::of(backend) == self.family && !network.assigned().any(|own| own == backend)
-        })
+        let is_beyond = |backend| !network.assigned().any(|own| own == backend);
+        let mut exposed = served.exposed.iter().map(|(backend, _)| backend.ip());
+        exposed.any(|backend| Family::of(backend) == self.family && is_beyond(backend))
+            || (pods_interfaces(network).next().is_some() && self.concerns(served.frontends.iter()))
     }
 
     pub fn concerns<'a>(&self, mut frontends: impl Iterator<Item = &'a Frontend>) -> bool {
@@ -64,7 +74,10 @@ impl Off {
 impl fmt::Display for Off {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         let (sysctl, family) = (&self.sysctl, self.family.as_str());
-        write!(f, "{sysctl} is 0, so outside clients reach no pod over {family}; set it to 1")
+        write!(
+            f,
+            "{sysctl} is 0, so pods and outside clients do not reach their backends over {family}; set it to 1"
+        )
     }
 }
 

@@ -80,7 +80,7 @@ impl Probe {
     /// Once it is ready.
     pub fn outcome(&self) -> Result<(), ProbeFailure> {
         let error = match self.key.protocol() {
-            Protocol::Tcp => self.socket.take_error().unwrap_or_else(Some),
+            Protocol::Tcp | Protocol::Sctp => self.socket.take_error().unwrap_or_else(Some),
             Protocol::Udp => (&self.socket).read(&mut [0]).err(),
         };
         match error.map(|error| error.kind()) {

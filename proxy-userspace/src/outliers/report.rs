@@ -70,7 +70,7 @@ impl OutlierReport {
     }
 
     pub fn protocol(&self) -> Option<Protocol> {
-        Protocol::ALL.into_iter().find(|protocol| protocol.as_str() == self.protocol)
+        Protocol::from_name(&self.protocol)
     }
 }
 

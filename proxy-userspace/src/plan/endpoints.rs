@@ -6,7 +6,7 @@ use foldhash::HashMap;
 use proxy_common::{Address, Protocol};
 use serde::{Deserialize, Serialize};
 
-use super::planner::Plan;
+use super::{key::service_key, planner::Plan};
 use crate::cluster::{
     facts::{Endpoint, Name, Slice},
     lookup::ServiceFacts,
@@ -34,6 +34,8 @@ pub struct Located {
     pub address: IpAddr,
     pub pod: Option<String>,
     pub place: Place,
+    /// Its Service's [`service_key`].
+    pub service: u64,
     /// One on which it should answer.
     pub tcp_port: Option<u16>,
 }
@@ -82,13 +84,15 @@ impl Scope {
         };
         let all = slices.iter().flat_map(|slice| {
             let port = slice.ports.iter().find(|port| port.protocol == Protocol::Tcp);
-            slice.named_endpoints().map(move |(endpoint, pod)| (endpoint, pod, port))
+            let service = service_key(&slice.service);
+            slice.named_endpoints().map(move |(endpoint, pod)| (endpoint, pod, port, service))
         });
-        let located = all.filter_map(|(endpoint, pod, port)| {
+        let located = all.filter_map(|(endpoint, pod, port, service)| {
             let pod = pod.map(|name| name.to_string());
             is_wanted(endpoint, pod.as_ref()).then(|| Located {
                 address: endpoint.address,
                 pod,
+                service,
                 place: match endpoint.node {
                     _ if endpoint.local => Place::Local,
                     Some(node) => Place::Remote(node.number()),

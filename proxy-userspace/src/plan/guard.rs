@@ -63,7 +63,7 @@ impl Guard {
             FrontendKind::NodePort => None,
             _ if is_special(address) => Some(Refusal::Special),
             _ if self.cluster_ips.contains_key(&address) => Some(Refusal::ClusterIp),
-            _ if !frontend.is_udp()
+            _ if frontend.is(proxy_common::Protocol::Tcp)
                 && (self.api_endpoints.contains(&to) || self.api_reached.contains(&to)) =>
             {
                 Some(Refusal::ApiServer)

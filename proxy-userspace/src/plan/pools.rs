@@ -119,7 +119,8 @@ impl PoolWatch {
             return None;
         }
         let index = SliceIndex::new(&slices);
-        let pools = cluster_ports(service).filter_map(|(address, port)| {
+        let observed = cluster_ports(service).filter(|(_, port)| port.protocol != Protocol::Sctp);
+        let pools = observed.filter_map(|(address, port)| {
             let mut candidates = index.candidates(address, port);
             let [cluster, local] = [TrafficPolicy::Cluster, TrafficPolicy::Local]
                 .map(|policy| select::eligible(&candidates, policy, catalog.zone()));

@@ -132,7 +132,7 @@ pub fn too_many_backends(wanted: usize, room: usize, limit: Size) -> String {
 
 pub fn unserved(ports: &[u16]) -> Option<String> {
     (!ports.is_empty()).then(|| {
-        format!("ports {ports:?} are not served, because socklb balances only TCP and UDP")
+        format!("ports {ports:?} are not served, because socklb balances only TCP, UDP and SCTP")
     })
 }
 

@@ -98,7 +98,7 @@ impl ServicePlan {
                         .all(|run| run.binary_search(&it.backend).is_err())
             };
             let serving = match port.protocol {
-                Protocol::Tcp => Backends::default(),
+                Protocol::Tcp | Protocol::Sctp => Backends::default(),
                 Protocol::Udp => select::serving(&candidates, is_left).or_twin(&cluster),
             };
             let internal = Target {

@@ -57,6 +57,8 @@ pub enum Answer {
     Failed(ProbeFailure),
     /// Silence from a UDP server that may never answer.
     Unknown,
+    /// It is SCTP.
+    NotProbed,
 }
 
 impl fmt::Display for Answer {
@@ -67,6 +69,7 @@ impl fmt::Display for Answer {
             Self::Failed(ProbeFailure::Silent) => "does not answer",
             Self::Failed(ProbeFailure::Unreachable) => "is unreachable",
             Self::Failed(ProbeFailure::NoRoute) => "has no route",
+            Self::NotProbed => "is not probed",
             Self::Unknown => "neither answers nor refuses",
         })
     }
@@ -88,6 +91,10 @@ pub fn dial(backends: &[Dialled]) -> Result<Vec<Answer>> {
 fn dial_at_once(backends: &[Dialled]) -> std::io::Result<Vec<Answer>> {
     let (mut answers, mut under_way, began) = (Vec::new(), Vec::new(), Instant::now());
     for (at, Dialled { key, is_dns }) in backends.iter().enumerate() {
+        if key.protocol() == Protocol::Sctp {
+            answers.push(Answer::NotProbed);
+            continue;
+        }
         let (probe, must_answer) = (Probe::open(key)?, *is_dns || key.protocol() == Protocol::Tcp);
         answers.push(match probe.start(if *is_dns { DNS_QUERY } else { &[] }) {
             Err(error) => Answer::Failed(ProbeFailure::of_start(error)?),

@@ -6,7 +6,7 @@ use std::{
 };
 
 use anyhow::Result;
-use proxy_common::Set;
+use proxy_common::{Frontend, Set};
 
 use super::{
     names::Names,
@@ -35,6 +35,8 @@ impl FromStr for Filter {
     fn from_str(text: &str) -> Result<Self, Self::Err> {
         let pod = text.strip_prefix("pod/").and_then(Name::parse);
         let filter = match parse_address(text) {
+            // That is how a NodePort is printed.
+            Some((Some(any), Some(port))) if any.is_unspecified() => Some(Self::Port(port)),
             Some((Some(address), None | Some(0))) => Some(Self::Address(address)),
             Some((Some(address), Some(port))) => Some(Self::End((address, port).into())),
             Some((None, port)) => port.map(Self::Port),
@@ -48,7 +50,7 @@ impl FromStr for Filter {
 
 /// `ADDRESS`, `ADDRESS:PORT` or `:PORT`, also as the commands print a frontend.
 pub fn parse_address(text: &str) -> Option<(Option<IpAddr>, Option<u16>)> {
-    let suffixes = ["/TCP", "/UDP", "/tcp", "/udp"];
+    let suffixes = ["/TCP", "/UDP", "/SCTP", "/tcp", "/udp", "/sctp"];
     let text = suffixes.iter().find_map(|it| text.strip_suffix(it)).unwrap_or(text);
     if let Ok(end) = text.parse::<SocketAddr>() {
         return Some((Some(end.ip().to_canonical()), Some(end.port())));
@@ -89,6 +91,10 @@ pub struct Selection {
     pub addresses: Vec<IpAddr>,
     pub port: Option<u16>,
     pub callers: Option<Callers>,
+    /// For a pod whose addresses may be its node's: it is only ever a backend, of these Services.
+    backend_of: Option<Vec<u64>>,
+    /// One of the addresses has NodePorts.
+    has_node_ports: bool,
 }
 
 impl Selection {
@@ -97,7 +103,12 @@ impl Selection {
         datapath: &Inspection,
         names: &mut Names<'_>,
     ) -> Result<Self> {
-        let all = Self::default();
+        let has_node_ports = match filter {
+            Some(Filter::Address(address)) => datapath.has_node_ports(address),
+            Some(Filter::End(end)) => datapath.has_node_ports(end.ip()),
+            _ => false,
+        };
+        let all = Self { has_node_ports, ..Self::default() };
         let missing = |kinds: &str, name: &Name, names: &Names<'_>| {
             NoSuchName(match names.lack() {
                 Some(cause) => format!(
@@ -142,9 +153,10 @@ impl Selection {
         let uid = local.pods.iter().find(|(_, name)| **name == wanted).map(|(uid, _)| uid);
         let on_host = uid.and_then(|uid| workloads.pod(uid));
         let on_host = on_host.map(|it| Callers { cgroup: it.cgroup, ..Callers::default() });
-        let mut addresses = Vec::from_iter(
-            names.agent.endpoints(Scope::Pod(wanted.clone())).iter().map(|it| it.address),
-        );
+        let endpoints = names.agent.endpoints(Scope::Pod(wanted.clone()));
+        let mut addresses = Vec::from_iter(endpoints.iter().map(|it| it.address));
+        let backend_of =
+            namespace.is_none().then(|| endpoints.iter().map(|it| it.service).collect());
         addresses.extend(namespace.iter().flat_map(|it| &it.addresses));
         addresses.sort_unstable();
         addresses.dedup();
@@ -153,18 +165,42 @@ impl Selection {
             pod: Some(name.clone()),
             addresses,
             callers,
+            backend_of,
             ..Self::default()
         })
     }
 
-    /// Whether it has a connection of the Service with this key, between these ends.
-    pub fn has(&self, service: u64, ends: &[SocketAddr]) -> bool {
+    fn has_end(&self, end: SocketAddr) -> bool {
         let is_any = self.addresses.is_empty() && self.pod.is_none();
-        let has_end = |end: &SocketAddr| {
-            (is_any || self.addresses.contains(&end.ip()))
-                && self.port.is_none_or(|port| port == end.port())
-        };
-        self.service.as_ref().map_or_else(|| ends.iter().any(has_end), |(_, key)| *key == service)
+        (is_any || self.addresses.contains(&end.ip()))
+            && self.port.is_none_or(|it| it == end.port())
+    }
+
+    pub fn has_frontend(&self, frontend: &Frontend) -> bool {
+        let is_of_family = |own: &&IpAddr| own.is_ipv4() == frontend.address.is_v4();
+        let own = self.addresses.iter().find(is_of_family).filter(|_| self.has_node_ports);
+        let address =
+            own.filter(|_| frontend.node_port != 0).copied().unwrap_or(frontend.address.ip());
+        self.backend_of.is_none() && self.has_end((address, frontend.port).into())
+    }
+
+    /// `service` is a key.
+    pub fn has_backend(&self, service: u64, backend: SocketAddr) -> bool {
+        self.has_end(backend) && self.backend_of.as_ref().is_none_or(|its| its.contains(&service))
+    }
+
+    /// Whether it has a connection of that Service.
+    pub fn has(&self, service: u64, [client, frontend, backend]: [SocketAddr; 3]) -> bool {
+        match self.service {
+            Some((_, key)) => key == service,
+            None if self.has_backend(service, backend) => true,
+            None => self.backend_of.is_none() && (self.has_end(client) || self.has_end(frontend)),
+        }
+    }
+
+    /// Whether its addresses alone would select too much.
+    pub fn may_share_addresses(&self) -> bool {
+        self.backend_of.is_some()
     }
 
     /// Whether it has all connections of this namespace, or of this pod.

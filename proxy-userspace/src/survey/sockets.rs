@@ -6,7 +6,7 @@
 use std::{
     collections::{HashMap, HashSet},
     io::ErrorKind,
-    net::SocketAddr,
+    net::{Ipv4Addr, Ipv6Addr, SocketAddr},
 };
 
 use anyhow::Result;
@@ -60,12 +60,15 @@ fn candidates(namespace: &Namespace) -> Vec<(u64, Candidate<'_>)> {
     let Ok(process) = Process::new(namespace.process as i32) else { return Vec::new() };
     let tcp = Vec::from_iter([process.tcp(), process.tcp6()].into_iter().flatten().flatten());
     let listeners = tcp.iter().filter(|it| it.state == TcpState::Listen);
-    let listened = HashSet::<_>::from_iter(listeners.map(|it| it.local_address.port()));
-    let tcp =
-        tcp.iter().filter(|it| !listened.contains(&it.local_address.port())).filter_map(|it| {
-            let (local, remote) = (canonical(it.local_address), Some(canonical(it.remote_address)));
-            Some((it.inode, Candidate { namespace, local, remote, state: tcp_state(&it.state)? }))
-        });
+    let listened = HashSet::<_>::from_iter(listeners.map(|it| canonical(it.local_address)));
+    let is_accepted = |local: SocketAddr| {
+        let addresses = [local.ip(), Ipv4Addr::UNSPECIFIED.into(), Ipv6Addr::UNSPECIFIED.into()];
+        addresses.iter().any(|&address| listened.contains(&(address, local.port()).into()))
+    };
+    let tcp = tcp.iter().filter(|it| !is_accepted(canonical(it.local_address))).filter_map(|it| {
+        let (local, remote) = (canonical(it.local_address), Some(canonical(it.remote_address)));
+        Some((it.inode, Candidate { namespace, local, remote, state: tcp_state(&it.state)? }))
+    });
     let udp = [process.udp(), process.udp6()].into_iter().flatten().flatten().map(|it| {
         let remote = (it.state == UdpState::Established).then(|| canonical(it.remote_address));
         let state = if remote.is_some() { "connected" } else { "unconnected" };

@@ -67,9 +67,9 @@ fn it_finds_forwarding_off_and_missing_routes_in_either_family() -> Result<()> {
         let off = "net.ipv6.conf.all.forwarding is 0";
         finds(
             lab,
-            0,
+            5,
             &[
-                ("forwarding", "warn", off),
+                ("forwarding", "fail", off),
                 ("routes", "warn", "no route to fd00:244:2::b (lab/b1)"),
             ],
         )?;
@@ -82,7 +82,17 @@ fn it_finds_forwarding_off_and_missing_routes_in_either_family() -> Result<()> {
             NodeB.pod_range(Family::V4),
             NodeB.address(Family::V4)
         ))?;
-        finds(lab, 5, &[("forwarding", "fail", off), ("routes", "ok", "answer by the default one")])
+        lab[NodeA].sysctl(&[("ipv6/conf/all/forwarding", "1")])?;
+        lab[NodeA]
+            .nft("table ip wall { chain guard { type filter hook forward priority 0; drop; }; }")?;
+        finds(
+            lab,
+            0,
+            &[
+                ("forwarding", "warn", "rule 1 of ip wall guard"),
+                ("routes", "ok", "answer by the default one"),
+            ],
+        )
     })
 }
 

@@ -76,15 +76,32 @@ fn it_names_what_keeps_clients_from_backends_that_the_tables_have() -> Result<()
             &format!("ip route add {a2} dev a2"),
             &format!("no route to {a2} (lab/a2) but its default one"),
         )?;
-        for sysctl in ["ipv4/ip_forward", "ipv6/conf/all/forwarding", "ipv4/conf/eth0/forwarding"] {
+        for sysctl in [
+            "ipv4/ip_forward",
+            "ipv6/conf/all/forwarding",
+            "ipv4/conf/eth0/forwarding",
+            "ipv4/conf/a1/forwarding",
+        ] {
             let set = |value| format!("echo {value} >/proc/sys/net/{sysctl}");
             turns(&set(0), &set(1), "forward")?;
         }
         turns(
-            "nft 'table inet wall { chain guard { type filter hook forward priority 0; policy drop; }; }'",
+            "nft 'table inet wall { chain guard { type filter hook forward priority 0; ip daddr 10.244.2.12 drop; }; }'",
             "nft delete table inet wall",
-            "the policy of inet wall guard stops outside clients",
+            "rule 1 of inet wall guard stops outside clients on their way to 10.244.2.12",
         )?;
+
+        let route = format!("{} via {}", NodeB.pod_range(V4), NodeB.address(V4));
+        lab[NodeA].ip(&format!("route del {route}"))?;
+        has(
+            &socklb(lab, "explain lab/web", 0)?,
+            "Not checked: the route to 10.244.2.11, 10.244.2.12",
+        )?;
+        has(
+            &socklb(lab, "explain lab/web --probe", 5)?,
+            "FAIL: this node has no route to 10.244.2.11",
+        )?;
+        lab[NodeA].ip(&format!("route add {route}"))?;
 
         afflict(&lab[B1], "tcp dport 8080 reject with tcp reset")?;
         black_hole(&lab[B2])?;

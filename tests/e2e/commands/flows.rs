@@ -58,8 +58,11 @@ fn it_lists_both_paths_with_names_filters_them_and_needs_no_agent() -> Result<()
         let mut agent = lab.start_agent(NodeA, &[])?;
         let pod = lab.pod("caller", 50, json!({}))?;
         patiently("the Pod", || flows(lab, "lab/caller"))?;
+        // This does not make the first one an accepted socket.
+        let listener = pod.socket(Domain::IPV4, Type::STREAM)?;
+        listener.bind(&"127.0.0.1:40001".parse::<SocketAddr>()?.into()).and(listener.listen(1))?;
         let _streams = [
-            open(&pod, "0.0.0.0:40001", web.frontend(V4))?,
+            open(&pod, "10.244.1.50:40001", web.frontend(V4))?,
             open(&lab[NodeA], "[::]:40002", web.frontend(V6))?,
             open(&lab[Outside], "0.0.0.0:40003", web.balancer(V4))?,
             // It dials no Service.
@@ -126,8 +129,24 @@ fn it_finds_sockets_that_share_a_cache_slot_and_leaves_out_what_has_closed() -> 
         assert_eq!(client_ports(lab, "lab/web")?, [40001, 40002]);
 
         drop((first, second, open(&lab[Outside], "0.0.0.0:40003", web.balancer(V4))?));
+        // Two pods on node-b's network share its address.
+        let on_host = |name: &str| {
+            let pod = lab::objects::Endpoint(
+                NodeB,
+                json!({"targetRef": {"kind": "Pod", "name": format!("{name}-0")}}),
+            );
+            lab.api.service(name, json!({}), &[pod])
+        };
+        let (ingress, _exporter) = (on_host("ingress")?, on_host("exporter")?);
+        patiently("the pods", || flows(lab, "lab/exporter-0"))?;
+        let _open = open(&lab[A1], "0.0.0.0:40004", ingress.frontend(V4))?;
+        assert_eq!(
+            [client_ports(lab, "lab/ingress-0")?, client_ports(lab, "lab/exporter-0")?],
+            [vec![40004], vec![]]
+        );
         patiently("all to close", || {
             ensure!(client_ports(lab, "lab/web")?.is_empty());
+            has(&squeezed(&flows(lab, "--by client")?), "172.30.0.100  0  1  ")?;
             has(&flows(lab, "--all")?, " time_wait ")
         })?;
 

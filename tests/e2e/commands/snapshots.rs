@@ -25,7 +25,7 @@ use serde_json::{Value, json};
 use super::{assert_snapshot, finish, socklb};
 use crate::fixture::*;
 
-/// A LoadBalancer Service that leaves endpoints out by every rule, a UDP one, and one with SCTP.
+/// A LoadBalancer Service that leaves endpoints out by every rule, and one of UDP and SCTP with a bad annotation.
 pub fn populate(lab: &Lab) -> Result<[Service<'_>; 2]> {
     let spec = |host: u8, ports: Value| json!({"ipFamilyPolicy": "SingleStack", "clusterIP": format!("10.96.0.{host}"), "ports": ports});
     let mut exposed = spec(10, json!([{"name": "tcp", "port": 80, "nodePort": 30080}]));
@@ -58,7 +58,9 @@ pub fn populate(lab: &Lab) -> Result<[Service<'_>; 2]> {
         json!([{"name": "udp", "port": 53, "protocol": "UDP"}, {"name": "sctp", "port": 54, "protocol": "SCTP"}]),
     );
     sticky["sessionAffinity"] = json!("ClientIP");
-    Ok([web, lab.api.service("dns", sticky, &[A1, A2, B1, B2])?])
+    let dns = lab.api.service("dns", sticky, &[A1, A2, B1, B2])?;
+    dns.patch(json!({"metadata": {"annotations": {"socklb/path": "neither"}}}))?;
+    Ok([web, dns])
 }
 
 #[test]

@@ -2,7 +2,7 @@
 
 use std::{fs::File, io::Read as _, process::Stdio};
 
-use anyhow::{Result, ensure};
+use anyhow::{Context as _, Result, ensure};
 use lab::{
     Family::V4,
     Lab,
@@ -14,7 +14,12 @@ use regex_lite::Regex;
 use serde_json::{Value, json};
 
 use super::{assert_snapshot, socklb, squeezed};
-use crate::{bpftool::dump, fixture::*, growth::await_metric, outliers::scene::afflict};
+use crate::{
+    bpftool::dump,
+    fixture::*,
+    growth::await_metric,
+    outliers::scene::{afflict, black_hole, heal},
+};
 
 fn lease(lab: &Lab) -> Result<Value> {
     Ok(dump(&lab[NodeA], &format!("pinned {PIN_DIR}/live/traffic_lease_v1"))?[0]["value"].take())
@@ -94,6 +99,18 @@ fn it_counts_each_services_connections_and_failures_and_shows_the_worst_first() 
             Regex::new(r#""frontend": ".*""#)?.replace(&by_backend, r#""frontend": "FRONTEND""#);
         assert_snapshot("top.json", &steady(&by_backend));
         assert_eq!(code, Some(0));
+        black_hole(&lab[A2])?;
+        let (node_port, impatience) = (web.node_port(NodeA, V4), PATIENCE / 100);
+        let give_up = || {
+            (0..5).try_for_each(|_| {
+                traffic::ask_tcp(&lab[Outside], node_port, impatience)
+                    .err()
+                    .map(drop)
+                    .context("it got through")
+            })
+        };
+        assert_has(&sample(lab, &node_port.to_string(), &give_up)?.0, &["lab/web", " timed out"]);
+        heal(&lab[A2])?;
         assert_has(&socklb(lab, "top lab/wbe", 5)?, &["there is no Service or pod lab/wbe"]);
 
         let terminal = nix::pty::openpty(None, None)?;

@@ -24,8 +24,8 @@ pub struct Guest<'a> {
 }
 
 impl<'a> Guest<'a> {
-    /// `files` go into its root.
-    pub fn boot(lab: &'a Lab, files: &[(&str, &[u8])]) -> Result<Self> {
+    /// `script` is the rest of its init, and `files` go into its root.
+    pub fn boot(lab: &'a Lab, script: &str, files: &[(&str, &[u8])]) -> Result<Self> {
         let (made, here) = (lab::built(guest::NODE_VARIABLE)?, &lab.sandbox.directory);
         let control = &lab[Control];
         control.sh(&format!("cp -rT '{}/root' '{}/root'", made.display(), here.display()))?;
@@ -33,7 +33,7 @@ impl<'a> Guest<'a> {
         let kubeconfig =
             fs::read_to_string(lab.kubeconfig("admin"))?.replace(&authority, "/ca.crt");
         let ours = [
-            ("node.sh", &include_bytes!("node.sh")[..]),
+            ("node.sh", script.as_bytes()),
             ("kubeconfig", kubeconfig.as_bytes()),
             ("ca.crt", &fs::read(authority)?),
         ];
@@ -45,7 +45,6 @@ impl<'a> Guest<'a> {
             here.display()
         ))?;
 
-        lab.api.delete("/api/v1/nodes")?;
         for host in [Control, Outside] {
             lab[host].ip(&format!(
                 "route add {} via {}",
@@ -55,6 +54,7 @@ impl<'a> Guest<'a> {
         }
         let mut qemu = guest::qemu(
             lab,
+            std::env::consts::ARCH,
             &[NodeA],
             &made.join("kernel"),
             "root=/dev/nvme0n1 rw rootwait init=/init",
@@ -135,7 +135,7 @@ impl<'a> Guest<'a> {
 }
 
 pub struct Pod<'a> {
-    lab: &'a Lab,
+    pub lab: &'a Lab,
     pub address: SocketAddr,
 }
 

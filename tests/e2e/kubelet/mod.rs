@@ -1,7 +1,7 @@
 //! The shipped image, manifests and chart, from install to uninstall, under a real kubelet,
 //! containerd and bridge CNI plugin. The node has never had a kube-proxy.
 
-mod guest;
+pub mod guest;
 
 use std::{
     fs,
@@ -33,7 +33,8 @@ fn the_shipped_image_installs_upgrades_and_uninstalls() -> Result<()> {
     let lab = &Lab::start()?;
     let _control = (lab.start_controllers()?, lab.start_scheduler()?);
     let began = Instant::now();
-    let guest = &Guest::boot(lab, &[("broken", &broken_build()?)])?;
+    lab.api.delete("/api/v1/nodes")?;
+    let guest = &Guest::boot(lab, include_str!("node.sh"), &[("broken", &broken_build()?)])?;
     let done = |step: &str| println!("  ok      {step}, at {} s", began.elapsed().as_secs());
     done(&format!("Linux {} boots", guest.sh("uname -r")?));
     let story = || {

@@ -11,6 +11,7 @@ pub const RST: u8 = 0x04;
 pub const ACK: u8 = 0x10;
 pub const TCP: u8 = 6;
 pub const UDP: u8 = 17;
+pub const SCTP: u8 = 132;
 /// Of node-a's eth0.
 pub const MAC: [u8; 6] = [2, 0, 0, 0, 0, 11];
 
@@ -47,12 +48,29 @@ impl Packet {
         Self { protocol: UDP, ..Self::tcp(from, to, 0) }
     }
 
+    /// One chunk of this `kind`, whose flags are in the window.
+    pub fn sctp(from: SocketAddr, to: SocketAddr, tag: u32, kind: u8, value: &[u8]) -> Self {
+        let numbers = Numbers { sequence: tag, acknowledged: 0, window: 0, scale: None };
+        Self { protocol: SCTP, numbers, payload: value.into(), ..Self::tcp(from, to, kind) }
+    }
+
     pub fn between(&self, from: SocketAddr, to: SocketAddr) -> Self {
         Self { from, to, ..self.clone() }
     }
 
     fn transport(&self) -> Vec<u8> {
         let mut bytes = [self.from.port().to_be_bytes(), self.to.port().to_be_bytes()].concat();
+        if self.protocol == SCTP {
+            let length = (4 + self.payload.len() as u16).to_be_bytes();
+            bytes.extend([self.numbers.sequence.to_be_bytes(), [0; 4]].concat());
+            bytes.extend(
+                [&[self.flags, self.numbers.window as u8][..], &length, &self.payload].concat(),
+            );
+            bytes.resize(bytes.len().next_multiple_of(4), 0);
+            let crc = crc32c(&bytes);
+            bytes[8..12].copy_from_slice(&crc.to_le_bytes());
+            return bytes;
+        }
         if self.protocol == TCP {
             let Numbers { sequence, acknowledged, window, scale } = self.numbers;
             // The largest segment, padding, and the scale.
@@ -124,6 +142,11 @@ struct Fragment {
     id: u16,
     offset: u16,
     more: bool,
+}
+
+pub fn crc32c(bytes: &[u8]) -> u32 {
+    let step = |crc: u32, _| crc >> 1 ^ if crc & 1 == 0 { 0 } else { 0x82f6_3b78 };
+    !bytes.iter().fold(u32::MAX, |crc, &byte| (0..8).fold(crc ^ u32::from(byte), step))
 }
 
 fn octets(address: IpAddr) -> Vec<u8> {

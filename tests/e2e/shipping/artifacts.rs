@@ -8,6 +8,9 @@ use serde_json::Value;
 
 use crate::fixture::*;
 
+const ARCHITECTURE: &str = if cfg!(target_arch = "aarch64") { "arm64" } else { "amd64" };
+const SKOPEO: &str = "HOME=$PWD skopeo --insecure-policy --tmpdir .";
+
 /// From a directory outside the checkout.
 fn balances_a_service(lab: &Lab, binary: &Path) -> Result<()> {
     let web = service(lab, "web", &[A2, B1])?;
@@ -20,7 +23,10 @@ fn balances_a_service(lab: &Lab, binary: &Path) -> Result<()> {
 
 fn shell(lab: &Lab, script: &str) -> Result<String> {
     let (here, dist) = (lab.sandbox.directory.display(), lab::built(lab::DIST_VARIABLE)?);
-    lab[Control].sh(&format!("cd '{here}'; dist='{}'\n{script}", dist.display()))
+    lab[Control].sh(&format!(
+        "cd '{here}'; dist='{}'; ours=$(ls $dist/*-{ARCHITECTURE}.oci.tar)\n{script}",
+        dist.display()
+    ))
 }
 
 #[test]
@@ -31,7 +37,7 @@ fn the_tarballs_binary_is_static_and_balances_a_service() -> Result<()> {
         // An empty root has no library to load.
         let version = shell(
             lab,
-            "mkdir bare; tar xf $dist/*.tar.gz -C bare --strip-components=1; chroot bare /socklb --version",
+            "mkdir bare; tar xf ${ours%.oci.tar}.tar.gz -C bare --strip-components=1; chroot bare /socklb --version",
         )?;
         assert_has(&version, &[concat!("socklb ", env!("CARGO_PKG_VERSION"))]);
         balances_a_service(lab, &lab.sandbox.directory.join("bare/socklb"))
@@ -41,17 +47,43 @@ fn the_tarballs_binary_is_static_and_balances_a_service() -> Result<()> {
 #[test]
 fn skopeo_copies_the_image_which_holds_only_the_binary_and_licences() -> Result<()> {
     in_lab(|lab| {
-        let skopeo = "HOME=$PWD skopeo --insecure-policy --tmpdir .";
         let files = shell(lab, &format!(
-            "{skopeo} copy --quiet oci-archive:$(ls $dist/*.oci.tar) dir:copy
+            "{SKOPEO} copy --quiet oci-archive:$ours dir:copy
              tar tf copy/$(ls -S copy | head -n 1) | grep -v -e LICENSE- -e '^usr/share' | sed 's,/$,,'"
         ))?;
         assert_eq!(files, "usr\nusr/bin\nusr/bin/socklb\n");
-        let config =
-            shell(lab, &format!("{skopeo} inspect --config docker-archive:$(ls $dist/*.oci.tar)"))?;
+        let config = shell(lab, &format!("{SKOPEO} inspect --config docker-archive:$ours"))?;
         assert_eq!(serde_json::from_str::<Value>(&config)?["config"]["Entrypoint"][0], "socklb");
         Ok(())
     })
+}
+
+#[test]
+#[ignore = "only `cargo xtask test --full` builds both"]
+fn one_image_has_both_architectures_each_with_its_tarballs_binary() -> Result<()> {
+    in_lab(|lab| {
+        let version = env!("CARGO_PKG_VERSION");
+        for (arch, elf_machine) in [("amd64", 62), ("arm64", 183)] {
+            shell(lab, &format!(
+                "{SKOPEO} --override-arch {arch} copy --quiet oci-archive:$dist/socklb-{version}.oci.tar dir:{arch}
+                 tar xf {arch}/$(ls -S {arch} | head -n 1) -C {arch}
+                 tar xOf $dist/*-{arch}.tar.gz --wildcards '*/socklb' | cmp - {arch}/usr/bin/socklb"
+            ))?;
+            assert_eq!(
+                fs::read(lab.sandbox.directory.join(arch).join("usr/bin/socklb"))?[18],
+                elf_machine
+            );
+        }
+        Ok(())
+    })
+}
+
+#[test]
+fn actionlint_passes_the_workflow() -> Result<()> {
+    let output =
+        Command::new("actionlint").arg(format!("{CHECKOUT}/.github/workflows/ci.yaml")).output()?;
+    ensure!(output.status.success(), "{}", String::from_utf8_lossy(&output.stdout));
+    Ok(())
 }
 
 #[test]

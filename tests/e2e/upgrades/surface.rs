@@ -146,7 +146,7 @@ fn add_metrics(surface: &mut Surface, agent: &Agent) -> Result<()> {
 fn add_commands(surface: &mut Surface, lab: &Lab, build: Build, web: &Service) -> Result<()> {
     let explain = format!("explain {}", web.balancer(V4));
     for arguments in
-        ["status", "services", "explain lab/web", "explain lab/sctp", &explain, "doctor"]
+        ["status", "services", "explain lab/web", "explain lab/thief", &explain, "doctor"]
     {
         let mut command = lab.socklb_of(build, NodeA)?;
         let output = command.args(arguments.split(' ')).arg("--json").output()?;
@@ -214,7 +214,7 @@ fn every_json_field_metric_and_table_field_is_still_there() -> Result<()> {
             let web = lab.api.balanced("web", 1, spec, &[A2])?;
             lab.api.service("sticky", json!({"sessionAffinity": "ClientIP"}), &[B1])?;
             // It is reported as a problem.
-            lab.api.service("sctp", json!({"ports": [{"port": 9, "protocol": "SCTP"}]}), &[B1])?;
+            lab.api.service("thief", json!({"externalIPs": ["10.96.0.1"]}), &[B1])?;
             let released = running(lab, release, &web)?;
             expect_kept(&released, &running(lab, Build::Current, &web)?, &samples)
         })

@@ -3,7 +3,7 @@
 mod imports;
 mod stack;
 
-use std::{env::consts::ARCH, process::Command};
+use std::process::Command;
 
 use anyhow::Result;
 
@@ -28,5 +28,5 @@ pub fn run() -> Result<()> {
     cargo(&["fmt", "--all", "--check"]).run()?;
     cargo(&["clippy", "--workspace", "--all-targets", "--locked", "--", "--deny=warnings"])
         .run()?;
-    recipe::cargo("clippy", workspace(), &target(), ARCH).args(["--", "--deny=warnings"]).run()
+    recipe::cargo("clippy", workspace(), &target()).args(["--", "--deny=warnings"]).run()
 }

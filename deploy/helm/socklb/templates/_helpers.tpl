@@ -1,5 +1,45 @@
+{{- define "socklb.name" -}}
+{{ .Values.nameOverride | default "socklb" }}
+{{- end }}
+
+{{- define "socklb.fullname" -}}
+{{ .Values.fullnameOverride | default (include "socklb.name" .) }}
+{{- end }}
+
+{{/*
+An earlier chart put every release in kube-system, and `helm template` cannot tell an upgrade from an
+install. So no namespace is ever guessed. Without -n, a release's is `default`.
+*/}}
+{{- define "socklb.namespace" -}}
+{{- $asked := .Release.Namespace -}}
+{{- if not (or .Values.namespaceOverride .Release.IsUpgrade (has $asked (list "kube-system" "default"))) -}}
+{{- fail (printf "socklb runs in kube-system, not in the release's namespace; set namespaceOverride=%s to run it there, or namespaceOverride=kube-system to leave it" $asked) -}}
+{{- end -}}
+{{ .Values.namespaceOverride | default "kube-system" }}
+{{- end }}
+
+{{/* With the chart's context, a suffix for the name, and further labels. */}}
+{{- define "socklb.labels" -}}
+{{- $chart := index . 0 -}}
+{{- $own := dict "app.kubernetes.io/name" (print (include "socklb.name" $chart) (index . 1)) -}}
+{{ merge $own (index . 2 | default dict) ($chart.Values.commonLabels | default dict) | toYaml }}
+{{- end }}
+
+{{- define "socklb.clusterMetadata" -}}
+name: {{ include "socklb.fullname" . }}
+labels: {{- include "socklb.labels" (list . "" dict) | nindent 2 }}
+{{- end }}
+
+{{/* With the chart's context and further labels. */}}
+{{- define "socklb.metadata" -}}
+name: {{ include "socklb.fullname" (first .) }}
+namespace: {{ include "socklb.namespace" (first .) }}
+labels: {{- include "socklb.labels" (list (first .) "" (index . 1)) | nindent 2 }}
+{{- end }}
+
 {{- define "socklb.image" -}}
-image: {{ printf "%s:%v" .Values.image.repository (.Values.image.tag | default .Chart.AppVersion) | quote }}
+{{- $tagged := printf "%s:%v" .Values.image.repository (.Values.image.tag | default .Chart.AppVersion) -}}
+image: {{ list $tagged .Values.image.digest | compact | join "@" | quote }}
 imagePullPolicy: {{ .Values.image.pullPolicy }}
 terminationMessagePolicy: FallbackToLogsOnError
 {{- end }}
@@ -11,7 +51,29 @@ terminationMessagePolicy: FallbackToLogsOnError
 
 {{- define "socklb.platform" -}}
 kubernetes.io/os: linux
-kubernetes.io/arch: {{ .Values.architecture }}
+{{- with .Values.architecture }}
+kubernetes.io/arch: {{ . }}
+{{- end }}
+{{- end }}
+
+{{/* With the chart's context and an affinity. A node needs to match only one term, so each gets the requirements. */}}
+{{- define "socklb.affinity" -}}
+{{- $affinity := deepCopy (index . 1 | default dict) -}}
+{{- with (first .).Values.nodeRequirements -}}
+{{- $requirements := . -}}
+{{- $key := "requiredDuringSchedulingIgnoredDuringExecution" -}}
+{{- $terms := dig "nodeAffinity" $key "nodeSelectorTerms" nil $affinity | default (list dict) -}}
+{{- range $terms -}}
+{{- $_ := set . "matchExpressions" (concat (.matchExpressions | default list) $requirements) -}}
+{{- end -}}
+{{- $_ := set $affinity "nodeAffinity" (set ($affinity.nodeAffinity | default dict) $key (dict "nodeSelectorTerms" $terms)) -}}
+{{- end -}}
+{{ toYaml $affinity }}
+{{- end }}
+
+{{/* With the chart's context and tolerations. */}}
+{{- define "socklb.tolerations" -}}
+{{ append (index . 1 | default list) (dict "key" (first .).Values.taintKey "operator" "Exists") | toYaml }}
 {{- end }}
 
 {{/* A pod that works while no Service does. */}}
@@ -20,7 +82,8 @@ hostNetwork: true
 # The node's resolver, since the cluster's is behind a Service.
 dnsPolicy: Default
 enableServiceLinks: false
-priorityClassName: system-node-critical
+{{- /* `helm upgrade --reuse-values` leaves out the values that the last chart lacked. */}}
+priorityClassName: {{ hasKey .Values "priorityClassName" | ternary .Values.priorityClassName "system-node-critical" | quote }}
 {{- with .Values.imagePullSecrets }}
 imagePullSecrets: {{- toYaml . | nindent 2 }}
 {{- end }}
@@ -40,15 +103,24 @@ capabilities:
     - SYS_RESOURCE # lifts RLIMIT_MEMLOCK, which maps count against before Linux 5.11
     - SYS_PTRACE # borrows a connected UDP socket, to move it, and tells pods apart
     - DAC_READ_SEARCH # finds that socket in another user's /proc/PID/fd
-seccompProfile: {type: RuntimeDefault}
+seccompProfile: {{- .Values.seccompProfile | default (dict "type" "RuntimeDefault") | toYaml | nindent 2 }}
 # The runtimes' own profile and type forbid pins, and any access to other processes.
 appArmorProfile: {type: Unconfined}
 seLinuxOptions: {type: {{ .Values.seLinuxType }}, level: s0}
 {{- end }}
 
+{{- define "socklb.metricsPort" -}}
+{{- $address := (.Values.config | default dict).metricsBindAddress | default "" -}}
+{{ regexFind "^([^:]*|.*\\]):[0-9]+$" $address | regexFind "[0-9]+$" | default "10249" }}
+{{- end }}
+
 {{- define "socklb.config" -}}
 {{- $own := dict "apiVersion" "kubeproxy.config.k8s.io/v1alpha1" "kind" "KubeProxyConfiguration" -}}
-{{ merge (omit (.Values.config | default dict) "clientConnection" "hostnameOverride" "healthzBindAddress") $own | toYaml }}
+{{- $config := merge (omit (.Values.config | default dict) "clientConnection" "hostnameOverride" "healthzBindAddress") $own -}}
+{{- if (.Values.podMonitor | default dict).enabled -}}
+{{- $_ := set $config "metricsBindAddress" (print "0.0.0.0:" (include "socklb.metricsPort" .)) -}}
+{{- end -}}
+{{ toYaml $config }}
 {{- end }}
 
 {{- define "socklb.flags" -}}
@@ -62,32 +134,34 @@ seLinuxOptions: {type: {{ .Values.seLinuxType }}, level: s0}
 env:
   - name: NODE_NAME
     valueFrom: {fieldRef: {fieldPath: spec.nodeName}}
+  {{- with .Values.extraEnv }}{{ toYaml . | nindent 2 }}{{ end }}
 volumeMounts:
   - {name: bpf, mountPath: /sys/fs/bpf}
   - {name: cgroup, mountPath: /sys/fs/cgroup, readOnly: true}
   - {name: config, mountPath: /etc/socklb, readOnly: true}
+  {{- with .Values.extraVolumeMounts }}{{ toYaml . | nindent 2 }}{{ end }}
 {{- end }}
 
 {{- define "socklb.agentPod" -}}
 {{ include "socklb.selfReliant" . }}
 # To find the connected UDP sockets that must follow their Services.
 hostPID: true
-serviceAccountName: socklb
-tolerations:
-  - operator: Exists
+serviceAccountName: {{ include "socklb.fullname" . }}
 volumes:
   # The pins, which must outlive the pod.
   - {name: bpf, hostPath: {path: /sys/fs/bpf, type: Directory}}
   # The node's cgroups, in place of the container's own.
   - {name: cgroup, hostPath: {path: /sys/fs/cgroup, type: Directory}}
-  - {name: config, configMap: {name: socklb}}
+  - {name: config, configMap: {name: {{ include "socklb.fullname" . }}}}
+  {{- with .Values.extraVolumes }}{{ toYaml . | nindent 2 }}{{ end }}
 {{- end }}
 
+{{/* With the chart's context and the hook's weight. */}}
 {{- define "socklb.cleanupMetadata" -}}
-name: socklb-cleanup
-labels: {app.kubernetes.io/name: socklb-cleanup}
+name: {{ include "socklb.fullname" (first .) }}-cleanup
+labels: {{- include "socklb.labels" (list (first .) "-cleanup" dict) | nindent 2 }}
 annotations:
   helm.sh/hook: post-delete
-  helm.sh/hook-weight: {{ . | quote }}
+  helm.sh/hook-weight: {{ last . | quote }}
   helm.sh/hook-delete-policy: before-hook-creation,hook-succeeded
 {{- end }}

@@ -1,14 +1,19 @@
-{{- if .Values.cleanup.enabled }}
+{{- /* Only Helm itself keeps a hook for later. Whatever applies a plain render would start it at once. */}}
+{{- $hasRelease := lookup "v1" "ServiceAccount" .Release.Namespace "" | empty | not }}
+{{- $isHook := and .Values.cleanup.enabled (or $hasRelease .Values.cleanup.withoutRelease) }}
+{{- if or $isHook (and .Values.cleanup.nodes (not $hasRelease)) }}
+{{- $name := print (include "socklb.fullname" .) "-cleanup" }}
+{{- $namespace := include "socklb.namespace" . }}
 apiVersion: v1
 kind: ServiceAccount
 metadata:
-  {{- include "socklb.cleanupMetadata" 0 | nindent 2 }}
-  namespace: kube-system
+  {{- include "socklb.cleanupMetadata" (list . 0) | nindent 2 }}
+  namespace: {{ $namespace }}
 ---
 apiVersion: rbac.authorization.k8s.io/v1
 kind: ClusterRole
 metadata:
-  {{- include "socklb.cleanupMetadata" 0 | nindent 2 }}
+  {{- include "socklb.cleanupMetadata" (list . 0) | nindent 2 }}
 rules:
   - {apiGroups: [""], resources: [nodes], verbs: [get, list, patch]}
   - {apiGroups: [""], resources: [nodes/status], verbs: [patch]}
@@ -16,38 +21,39 @@ rules:
 apiVersion: rbac.authorization.k8s.io/v1
 kind: ClusterRoleBinding
 metadata:
-  {{- include "socklb.cleanupMetadata" 0 | nindent 2 }}
-roleRef: {apiGroup: rbac.authorization.k8s.io, kind: ClusterRole, name: socklb-cleanup}
+  {{- include "socklb.cleanupMetadata" (list . 0) | nindent 2 }}
+roleRef: {apiGroup: rbac.authorization.k8s.io, kind: ClusterRole, name: {{ $name }}}
 subjects:
-  - {kind: ServiceAccount, name: socklb-cleanup, namespace: kube-system}
+  - {kind: ServiceAccount, name: {{ $name }}, namespace: {{ $namespace }}}
 ---
 apiVersion: rbac.authorization.k8s.io/v1
 kind: Role
 metadata:
-  {{- include "socklb.cleanupMetadata" 0 | nindent 2 }}
-  namespace: kube-system
+  {{- include "socklb.cleanupMetadata" (list . 0) | nindent 2 }}
+  namespace: {{ $namespace }}
 rules:
-  - {apiGroups: [""], resources: [pods], verbs: [create, get, delete]}
-  - {apiGroups: [""], resources: [podtemplates], resourceNames: [socklb-cleanup], verbs: [get]}
+  - {apiGroups: [""], resources: [pods], verbs: [create, get, list, delete]}
+  - {apiGroups: [apps], resources: [daemonsets], resourceNames: [{{ include "socklb.fullname" . }}], verbs: [get]}
+  - {apiGroups: [""], resources: [podtemplates], resourceNames: [{{ $name }}], verbs: [get]}
 ---
 apiVersion: rbac.authorization.k8s.io/v1
 kind: RoleBinding
 metadata:
-  {{- include "socklb.cleanupMetadata" 0 | nindent 2 }}
-  namespace: kube-system
-roleRef: {apiGroup: rbac.authorization.k8s.io, kind: Role, name: socklb-cleanup}
+  {{- include "socklb.cleanupMetadata" (list . 0) | nindent 2 }}
+  namespace: {{ $namespace }}
+roleRef: {apiGroup: rbac.authorization.k8s.io, kind: Role, name: {{ $name }}}
 subjects:
-  - {kind: ServiceAccount, name: socklb-cleanup, namespace: kube-system}
+  - {kind: ServiceAccount, name: {{ $name }}, namespace: {{ $namespace }}}
 ---
 # The Job runs this pod on each node.
 apiVersion: v1
 kind: PodTemplate
 metadata:
-  {{- include "socklb.cleanupMetadata" 0 | nindent 2 }}
-  namespace: kube-system
+  {{- include "socklb.cleanupMetadata" (list . 0) | nindent 2 }}
+  namespace: {{ $namespace }}
 template:
   metadata:
-    labels: {app.kubernetes.io/name: socklb-cleanup}
+    labels: {{- include "socklb.labels" (list . "-cleanup" dict) | nindent 6 }}
   spec:
     {{- include "socklb.selfReliant" . | nindent 4 }}
     # To hand connected UDP sockets over to the next proxy.
@@ -60,7 +66,7 @@ template:
     containers:
       - name: cleanup
         {{- include "socklb.image" . | nindent 8 }}
-        args: [cleanup, --wait=1m, --drain={{ .Values.cleanup.drain }}]
+        args: [cleanup, --drain={{ .Values.cleanup.drain }}]
         securityContext: {{- include "socklb.securityContext" . | nindent 10 }}
         volumeMounts:
           - {name: bpf, mountPath: /sys/fs/bpf}
@@ -70,20 +76,21 @@ template:
 apiVersion: batch/v1
 kind: Job
 metadata:
-  {{- include "socklb.cleanupMetadata" 1 | nindent 2 }}
-  namespace: kube-system
+  {{- include "socklb.cleanupMetadata" (list . 1) | nindent 2 }}
+  namespace: {{ $namespace }}
 spec:
   backoffLimit: 1
   template:
     metadata:
-      labels: {app.kubernetes.io/name: socklb-cleanup}
+      labels: {{- include "socklb.labels" (list . "-cleanup" dict) | nindent 8 }}
     spec:
       {{- include "socklb.selfReliant" . | nindent 6 }}
-      serviceAccountName: socklb-cleanup
+      serviceAccountName: {{ $name }}
       restartPolicy: Never
       tolerations:
-        {{- append .Values.cleanup.tolerations (dict "key" .Values.taintKey "operator" "Exists") | toYaml | nindent 8 }}
+        {{- include "socklb.tolerations" (list . .Values.cleanup.tolerations) | nindent 8 }}
       nodeSelector: {{- include "socklb.platform" . | nindent 8 }}
+      affinity: {{- include "socklb.affinity" (list . dict) | nindent 8 }}
       containers:
         - name: uninstall
           {{- include "socklb.image" . | nindent 10 }}
@@ -91,8 +98,12 @@ spec:
             - uninstall
             - {{ include "socklb.master" . }}
             - --taint-key={{ .Values.taintKey }}
+            - --daemonset={{ include "socklb.fullname" . }}
+            - --pod-template={{ $name }}
             {{- range .Values.cleanup.nodes }}
             - --node={{ . }}
+            {{- else }}
+            - --if-removed
             {{- end }}
           securityContext:
             runAsUser: 65534

@@ -1,9 +1,7 @@
 apiVersion: v1
 kind: ConfigMap
 metadata:
-  name: socklb
-  namespace: kube-system
-  labels: {app.kubernetes.io/name: socklb}
+  {{- include "socklb.metadata" (list . dict) | nindent 2 }}
 data:
   config.yaml: |
     {{- include "socklb.config" . | nindent 4 }}

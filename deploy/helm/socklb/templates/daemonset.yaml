@@ -1,25 +1,23 @@
 {{- if contains "--pin-dir" (join " " .Values.extraArgs) }}
 {{- fail "extraArgs may not have --pin-dir, since the cleanup Job would not find the hooks; remove it" }}
+{{- end }}
+{{- $rolling := dict "maxUnavailable" .Values.rollout.maxUnavailable "maxSurge" 0 }}
+{{- $strategy := .Values.updateStrategy | default (dict "type" "RollingUpdate" "rollingUpdate" $rolling) }}
+{{- if not (has (dig "rollingUpdate" "maxSurge" 0 $strategy | toString) (list "0" "0%")) }}
+{{- fail "updateStrategy may not have a maxSurge, since a node has one agent, and its datapath serves between two; use maxUnavailable" }}
 {{- end -}}
 apiVersion: apps/v1
 kind: DaemonSet
 metadata:
-  name: socklb
-  namespace: kube-system
-  labels: {app.kubernetes.io/name: socklb}
+  {{- include "socklb.metadata" (list . dict) | nindent 2 }}
 spec:
   selector:
-    matchLabels: {app.kubernetes.io/name: socklb}
+    matchLabels: {app.kubernetes.io/name: {{ include "socklb.name" . }}}
   minReadySeconds: {{ .Values.rollout.minReadySeconds }}
-  updateStrategy:
-    type: RollingUpdate
-    # No surge: a node has one agent, and its datapath serves between two.
-    rollingUpdate: {maxUnavailable: {{ .Values.rollout.maxUnavailable }}, maxSurge: 0}
+  updateStrategy: {{- toYaml $strategy | nindent 4 }}
   template:
     metadata:
-      labels:
-        app.kubernetes.io/name: socklb
-        {{- with .Values.podLabels }}{{ toYaml . | nindent 8 }}{{ end }}
+      labels: {{- include "socklb.labels" (list . "" .Values.podLabels) | nindent 8 }}
       annotations:
         kubectl.kubernetes.io/default-container: socklb
         checksum/config: {{ include "socklb.config" . | sha256sum }}
@@ -29,7 +27,11 @@ spec:
       # There is nothing to finish, and a hung agent waits this long for its restart.
       terminationGracePeriodSeconds: 5
       nodeSelector:
-        {{- merge (include "socklb.platform" . | fromYaml) (.Values.nodeSelector | default dict) | toYaml | nindent 8 }}
+        {{- merge dict (.Values.nodeSelector | default dict) (include "socklb.platform" . | fromYaml) | toYaml | nindent 8 }}
+      affinity: {{- include "socklb.affinity" (list . .Values.affinity) | nindent 8 }}
+      tolerations:
+        {{- $tolerations := hasKey .Values "tolerations" | ternary .Values.tolerations (list (dict "operator" "Exists")) }}
+        {{- include "socklb.tolerations" (list . $tolerations) | nindent 8 }}
       initContainers:
         - name: prepare
           {{- include "socklb.image" . | nindent 10 }}
@@ -51,6 +53,8 @@ spec:
             - --taint-key={{ .Values.taintKey }}
             {{- with .Values.extraArgs }}{{ toYaml . | nindent 12 }}{{ end }}
           {{- include "socklb.envAndMounts" . | nindent 10 }}
+          ports:
+            - {name: metrics, containerPort: {{ include "socklb.metricsPort" . }}}
           startupProbe:
             httpGet: {path: /livez, port: {{ .Values.healthPort }}}
             periodSeconds: 2

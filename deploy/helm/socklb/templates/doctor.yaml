@@ -4,11 +4,14 @@
 apiVersion: v1
 kind: Pod
 metadata:
-  name: socklb-doctor
-  namespace: kube-system
+  name: {{ include "socklb.fullname" . }}-doctor
+  namespace: {{ include "socklb.namespace" . }}
+  labels: {{- include "socklb.labels" (list . "-doctor" dict) | nindent 4 }}
 spec:
   {{- include "socklb.agentPod" . | nindent 2 }}
   nodeName: {{ .Values.doctorNode | quote }}
+  tolerations:
+    - operator: Exists
   restartPolicy: Never
   containers:
     - name: doctor

@@ -2,8 +2,7 @@
 apiVersion: admissionregistration.k8s.io/v1
 kind: ValidatingAdmissionPolicy
 metadata:
-  name: socklb
-  labels: {app.kubernetes.io/name: socklb}
+  {{- include "socklb.clusterMetadata" . | nindent 2 }}
 spec:
   failurePolicy: Fail
   matchConstraints:
@@ -11,7 +10,7 @@ spec:
       - {apiGroups: [""], apiVersions: [v1], operations: [UPDATE], resources: [nodes, nodes/status]}
   matchConditions:
     - name: is-socklb
-      expression: request.userInfo.username == 'system:serviceaccount:kube-system:socklb'
+      expression: request.userInfo.username == 'system:serviceaccount:{{ include "socklb.namespace" . }}:{{ include "socklb.fullname" . }}'
   variables:
     - {name: both, expression: "[dyn(object), dyn(oldObject)]"}
     - name: otherTaints
@@ -40,9 +39,8 @@ spec:
 apiVersion: admissionregistration.k8s.io/v1
 kind: ValidatingAdmissionPolicyBinding
 metadata:
-  name: socklb
-  labels: {app.kubernetes.io/name: socklb}
+  {{- include "socklb.clusterMetadata" . | nindent 2 }}
 spec:
-  policyName: socklb
+  policyName: {{ include "socklb.fullname" . }}
   validationActions: [Deny]
 {{- end }}

@@ -1,15 +1,12 @@
 apiVersion: v1
 kind: ServiceAccount
 metadata:
-  name: socklb
-  namespace: kube-system
-  labels: {app.kubernetes.io/name: socklb}
+  {{- include "socklb.metadata" (list . dict) | nindent 2 }}
 ---
 apiVersion: rbac.authorization.k8s.io/v1
 kind: ClusterRole
 metadata:
-  name: socklb
-  labels: {app.kubernetes.io/name: socklb}
+  {{- include "socklb.clusterMetadata" . | nindent 2 }}
 rules:
   - {apiGroups: [""], resources: [services], verbs: [list, watch]}
   - {apiGroups: [discovery.k8s.io], resources: [endpointslices], verbs: [list, watch]}
@@ -28,8 +25,7 @@ rules:
 apiVersion: rbac.authorization.k8s.io/v1
 kind: ClusterRoleBinding
 metadata:
-  name: socklb
-  labels: {app.kubernetes.io/name: socklb}
-roleRef: {apiGroup: rbac.authorization.k8s.io, kind: ClusterRole, name: socklb}
+  {{- include "socklb.clusterMetadata" . | nindent 2 }}
+roleRef: {apiGroup: rbac.authorization.k8s.io, kind: ClusterRole, name: {{ include "socklb.fullname" . }}}
 subjects:
-  - {kind: ServiceAccount, name: socklb, namespace: kube-system}
+  - {kind: ServiceAccount, name: {{ include "socklb.fullname" . }}, namespace: {{ include "socklb.namespace" . }}}

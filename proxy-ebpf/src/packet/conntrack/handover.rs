@@ -54,7 +54,7 @@ fn is_unconverted(ctx: &PacketContext, direction: Direction) -> bool {
 /// Returns only if the packet is ours to handle.
 #[inline(always)]
 pub fn pass_on(context: &TcContext, ctx: &PacketContext, direction: Direction) {
-    let opens = direction == Direction::Ingress && ctx.packet.is_bare_syn();
+    let opens = direction == Direction::Ingress && ctx.packet.is_opening;
     if is_possible()
         && (stage() == Handover::Everything as u64 || (!opens && is_unconverted(ctx, direction)))
     {

@@ -12,7 +12,7 @@ use aya_ebpf::{
 use proxy_common::{Direction, FlowBucket, Leg, SlotId, Tuple};
 
 use super::slot::{self, ANY_SIZE, Handle};
-use crate::{maps::ON_DEMAND, words};
+use crate::{maps::ON_DEMAND, order, words};
 
 const EEXIST: i32 = 17;
 
@@ -103,9 +103,14 @@ pub fn owner_in(table: u32, key: &Tuple) -> Option<Handle> {
 #[inline(always)]
 pub fn owner(key: &Tuple) -> Option<Handle> {
     let current = slot::current_table();
-    let leaving =
-        if slot::shape(current ^ 1).is_some() { owner_in(current ^ 1, key) } else { None };
-    if leaving.is_some() { leaving } else { owner_in(current, key) }
+    if slot::shape(current ^ 1).is_some() {
+        let leaving = owner_in(current ^ 1, key);
+        if leaving.is_some() {
+            return leaving;
+        }
+        order::fence();
+    }
+    owner_in(current, key)
 }
 
 #[inline(never)]

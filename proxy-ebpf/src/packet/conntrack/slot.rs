@@ -2,18 +2,16 @@
 #![expect(non_upper_case_globals, reason = "these names are what bpftool shows")]
 
 use aya_ebpf::{
-    bindings::{BPF_F_INNER_MAP, bpf_spin_lock},
+    bindings::BPF_F_INNER_MAP,
     btf_maps::{Array, ArrayOfMaps},
-    helpers::generated::{bpf_spin_lock as lock, bpf_spin_unlock as unlock},
     macros::btf_map,
 };
 use proxy_common::{Flow, FlowControl, FlowKey, FlowSlot, SlotId, TableShape, Tuple};
 
-use crate::{clock, maps::MMAPABLE, words};
+use crate::{clock, maps::MMAPABLE, order, words};
 
 /// An array in a map of maps may then have any size.
 pub const ANY_SIZE: usize = BPF_F_INNER_MAP as usize;
-const LOCKS: usize = 256;
 /// Together some 0.5 ms. A hold lasts a few microseconds.
 const TRIES: u32 = 64;
 const LOOKS: u32 = 256;
@@ -26,16 +24,6 @@ type SlotWords = [u64; size_of::<FlowSlot>() / size_of::<u64>()];
 pub static flow_control: Array<FlowControl, 1, MMAPABLE> = Array::new();
 #[btf_map]
 pub static flows: ArrayOfMaps<Array<SlotWords, 1, ANY_SIZE>, 2> = ArrayOfMaps::new();
-/// Slots share these, since Linux 5.10 allows no lock in a map of maps.
-#[btf_map]
-static flow_locks: Array<Lock, LOCKS> = Array::new();
-
-/// It fills a cache line.
-#[repr(C)]
-struct Lock {
-    lock: bpf_spin_lock,
-    _pad: [u32; 15],
-}
 
 #[inline(always)]
 pub fn control() -> Option<&'static FlowControl> {
@@ -108,14 +96,7 @@ impl Handle {
     /// Runs `step`, which may call nothing, apart from all other such steps on this flow.
     #[inline(always)]
     pub fn locked<T>(self, step: impl FnOnce() -> T) -> Option<T> {
-        let place = flow_locks.get_ptr_mut(self.id.0 % LOCKS as u32)?;
-        // SAFETY: the lock is a map's, and is given back.
-        unsafe {
-            lock(&raw mut (*place).lock);
-            let done = step();
-            unlock(&raw mut (*place).lock);
-            Some(done)
-        }
+        order::locked(self.id.0, step)
     }
 
     #[inline(always)]

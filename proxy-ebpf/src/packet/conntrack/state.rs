@@ -1,6 +1,6 @@
-//! Shows each packet to its flow's state machine, which is [`Connection`](proxy_common::Connection).
+//! Shows each packet to its flow's state machine, which is [`Connection`].
 
-use proxy_common::{Phase, Segment, Side};
+use proxy_common::{Connection, Phase, Segment, Side, Timeouts};
 
 use super::slot::Handle;
 use crate::{
@@ -23,9 +23,12 @@ const MAX_OPTIONS: u32 = 12;
 pub fn track(skb: Skb, flow: Handle, from: Side, ctx: &mut PacketContext) -> bool {
     let Some(settings) = maps::settings() else { return false };
     let state = &mut flow.get().state;
-    if !ctx.packet.is_tcp() {
+    if ctx.packet.is_udp() {
         state.track_udp(from, ctx.now, &settings.timeouts);
         return false;
+    }
+    if ctx.packet.is_sctp() {
+        return socklb_track_sctp(flow.argument(), (from == Side::Client).into()) != 0;
     }
     read_segment(skb, ctx);
     if !state.is_routine(&ctx.segment) {
@@ -56,7 +59,7 @@ fn read_segment(skb: Skb, ctx: &mut PacketContext) {
     }
 }
 
-// These two are global functions, so that each is verified once.
+// These are global functions, so that each is verified once.
 
 /// Sets the segment's scale from its options.
 #[unsafe(no_mangle)]
@@ -85,16 +88,41 @@ extern "C" fn socklb_read_scale() -> u64 {
 #[unsafe(no_mangle)]
 #[inline(never)]
 extern "C" fn socklb_track(id: u64, is_client: u64) -> u64 {
+    under_lock(
+        id,
+        is_client,
+        #[inline(always)]
+        |state, from, ctx, timeouts| state.track_tcp(from, &ctx.segment, ctx.now, timeouts),
+    )
+}
+
+#[unsafe(no_mangle)]
+#[inline(never)]
+extern "C" fn socklb_track_sctp(id: u64, is_client: u64) -> u64 {
+    under_lock(
+        id,
+        is_client,
+        #[inline(always)]
+        |state, from, ctx, timeouts| state.track_sctp(from, &ctx.packet.chunk, ctx.now, timeouts),
+    )
+}
+
+#[inline(always)]
+fn under_lock(
+    id: u64,
+    is_client: u64,
+    step: impl FnOnce(&mut Connection, Side, &PacketContext, &Timeouts),
+) -> u64 {
     let from = if is_client != 0 { Side::Client } else { Side::Backend };
-    if let (Some(flow), Some(ctx), Some(settings)) =
+    let (Some(flow), Some(ctx), Some(settings)) =
         (Handle::of_argument(id), context::current(), maps::settings())
-    {
-        let was_waiting = flow.get().state.phase == Phase::SYN_SENT;
-        flow.locked(
-            #[inline(always)]
-            || flow.get().state.track_tcp(from, &ctx.segment, ctx.now, &settings.timeouts),
-        );
-        return (was_waiting && from == Side::Backend).into();
-    }
-    0
+    else {
+        return 0;
+    };
+    let was_waiting = flow.get().state.phase == Phase::SYN_SENT;
+    flow.locked(
+        #[inline(always)]
+        || step(&mut flow.get().state, from, ctx, &settings.timeouts),
+    );
+    (was_waiting && from == Side::Backend).into()
 }

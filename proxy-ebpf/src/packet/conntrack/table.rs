@@ -40,7 +40,7 @@ impl Handle {
     /// Makes a slot that this program holds a flow that leaves the packet as it is.
     #[inline(never)]
     pub fn start(self, ctx: &PacketContext, kind: u8) {
-        let phase = if ctx.packet.is_bare_syn() { Phase::SYN_SENT } else { Phase::ESTABLISHED };
+        let phase = if ctx.packet.is_opening { Phase::SYN_SENT } else { Phase::ESTABLISHED };
         // Until the packet is tracked.
         let state = Connection::new(phase, ctx.now, 2);
         *self.get() = Flow::untranslated(&ctx.packet.tuple, kind, state);

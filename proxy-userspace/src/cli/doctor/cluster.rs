@@ -4,6 +4,7 @@ use std::{net::IpAddr, sync::Arc, time::Duration};
 
 use anyhow::{Context as _, Result, anyhow, ensure};
 use kube::{Client, api::PostParams, core::Request};
+use proxy_common::Protocol;
 use serde_json::{Value, json};
 use tokio::time::timeout;
 
@@ -73,11 +74,14 @@ pub fn examine(found: &mut Findings, flags: &Cluster) -> Option<Listed> {
     let meshed = meshed.map(|it| format!("{it}, so its pods must take the packet path; leave --socket-lb at auto, or set it to host"));
     found.warn("mesh", meshed, "no known mesh has a control plane here");
     let sctp = Vec::from_iter(
-        services.iter().filter(|(_, it)| !it.unserved_ports.is_empty()).map(|(name, _)| name),
+        services
+            .iter()
+            .filter(|(_, it)| it.ports.iter().any(|port| port.protocol == Protocol::Sctp))
+            .map(|(name, _)| name),
     );
     let sctp = (!sctp.is_empty()).then(|| {
         format!(
-            "the SCTP ports of {} will not be served; keep kube-proxy on the nodes that need them",
+            "the SCTP ports of {} will refuse clients on the node's own network; keep kube-proxy on the nodes that have such clients",
             some_of(&sctp, 4)
         )
     });

@@ -3,17 +3,17 @@
 use std::{
     collections::BTreeSet,
     fs,
-    net::{IpAddr, Ipv4Addr},
+    net::{IpAddr, Ipv4Addr, SocketAddr},
 };
 
-use proxy_common::{Family, Protocol};
+use proxy_common::{Backend, BackendKey, Family, Protocol};
 
 use super::findings::{Findings, Level};
 use crate::{
     cli::{flags::Places, output::some_of},
     host::{
         conntrack_limits::{self, Limits},
-        forwarding::Off,
+        forwarding::{self, Off},
         netfilter::{
             self, Chain, Ports,
             conflicts::{self, Served},
@@ -104,11 +104,28 @@ fn forwarding(
     }
     if let Some(chains) = those(chains, Chain::drops_forwarded) {
         found.note("forwarding", Level::Warn, &format!("the policy of {chains} is DROP, and kube-proxy's accept rules go with it; accept traffic to and from the pod range there, unless the CNI does"));
+    } else if let Some(rule) = rule_that_stops_all(served) {
+        found.note("forwarding", Level::Warn, &format!("{rule} stops outside clients on their way to backends; accept traffic to the pod range there"));
     } else if off.is_empty() {
         let families = if unused.is_empty() { "both families" } else { "each family in use" };
         let policies = chains.map_or("", |_| ", and no forward chain drops by default");
         found.ok("forwarding", format!("it is on for {families}{policies}"));
     }
+}
+
+/// A NetworkPolicy becomes such a rule too, but for some pods alone.
+fn rule_that_stops_all(served: Option<&Served>) -> Option<String> {
+    let key = |&(backend, protocol): &(SocketAddr, u16)| {
+        Some(BackendKey::new(
+            &Backend::new(backend.ip().into(), backend.port()),
+            Protocol::from_code(protocol)?,
+        ))
+    };
+    let of_family =
+        |is_v4| served.iter().flat_map(|it| &it.exposed).filter(move |it| it.0.is_ipv4() == is_v4);
+    [true, false].into_iter().find_map(|is_v4| {
+        forwarding::rule_that_stops(&Vec::from_iter(of_family(is_v4).filter_map(key)))
+    })
 }
 
 fn firewall(

@@ -45,7 +45,7 @@ fn in_use(stories: &[Story]) -> Vec<Dialled> {
         let is_dns = held.frontend.is_udp() && held.frontend.port == BackendStats::DNS_PORT;
         let chosen = held.leads.backends.iter().chain(held.leads.outside_backends.iter());
         let key = |it: &SocketAddr| {
-            BackendKey::new(&Backend::new(it.ip().into(), it.port()), held.frontend.protocol())
+            BackendKey::behind(&held.frontend, &Backend::new(it.ip().into(), it.port()))
         };
         for backend in chosen.chain(story.outliers.iter().map(|it| &it.backend)) {
             *all.entry(key(backend)).or_default() |= is_dns;
@@ -69,12 +69,18 @@ impl Backends {
         let located = HashMap::<_, _>::from_iter(endpoints.iter().map(|it| (it.address, it)));
         let routes = reachability::routes(ports.keys().copied())?;
         let mut troubles = BTreeMap::<_, Vec<_>>::new();
+        let mut doubted = Vec::new();
         for ((address, answers), route) in ports.into_iter().zip(routes) {
             let endpoint = located.get(&address);
             let is_outlier =
                 stories.iter().flat_map(|it| &it.outliers).any(|it| it.backend.ip() == address);
             let place = endpoint.map_or(Place::External, |it| it.place);
             let trouble = Trouble::of(route, place, answers.iter().map(|(_, it)| *it), is_outlier);
+            let is_by_default =
+                matches!((route, place), (Route::Out { is_default: true, .. }, Place::Remote(_)));
+            doubted.extend(
+                (is_by_default && answers.is_empty() && trouble.is_none()).then_some(address),
+            );
             let pod = endpoint.and_then(|it| it.pod.clone());
             trouble.inspect(|it| {
                 troubles.entry(*it).or_default().push(named(address, &[pod.as_deref()]))
@@ -94,6 +100,9 @@ impl Backends {
         found
             .problems
             .extend(troubles.iter().map(|(trouble, backends)| trouble.tell(&some_of(backends, 4))));
+        found.unchecked.extend((!doubted.is_empty()).then(|| {
+            format!("the route to {}, which is the default one; that is wrong unless the network routes pods", some_of(&doubted, 4))
+        }));
         found.unchecked.extend(match used.len() - answers.len() {
             0 => None,
             _ if !probes => Some("whether the backends answer; --probe dials each".into()),
@@ -101,6 +110,11 @@ impl Backends {
         });
         if answers.contains(&Answer::Unknown) {
             found.unchecked.push("the UDP backends that stayed silent, as a sound one may".into());
+        }
+        if answers.contains(&Answer::NotProbed) {
+            found
+                .unchecked
+                .push("the SCTP backends, since a probe would load the sctp module".into());
         }
         Ok(found)
     }

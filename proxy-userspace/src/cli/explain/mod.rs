@@ -139,9 +139,9 @@ impl Explain {
 
         let pods_need_hooks = by_packets
             || pods.iter().any(|pod| pod.path() == Some(Path::Packet))
-            || frontends.iter().any(Story::is_guarded);
+            || frontends.iter().any(|story| story.is_guarded() || story.is_sctp());
         problems.extend(node::hooks(&datapath, pods_need_hooks)?);
-        problems.extend(node::outside_clients(frontends, &datapath)?);
+        problems.extend(node::obstacles(frontends, &datapath)?);
         problems.extend(report.iter().flat_map(node::failing_checks));
         match (&accounts, &report) {
             (Err(cause), _) => {
@@ -231,10 +231,12 @@ impl Explanation {
         if self.problems.is_empty() {
             let is_guarded = self.frontends.iter().any(Story::is_guarded);
             let admitted = if is_guarded { " that the source ranges admit" } else { "" };
+            let has_sctp = self.frontends.iter().any(Story::is_sctp);
+            let sctp = if has_sctp { ", but for the node's own over SCTP" } else { "" };
             let agrees =
                 self.agrees_with.map(|source| format!(", and the kernel agrees with {source}"));
             page.line(format!(
-                "ok: every client{admitted} gets a backend{}",
+                "ok: every client{admitted} gets a backend{sctp}{}",
                 agrees.unwrap_or_default()
             ));
         }

@@ -1,6 +1,6 @@
 //! What on this node keeps a frontend's clients from their backends, whatever its tables say.
 
-use std::collections::BTreeSet;
+use std::{collections::BTreeSet, net::SocketAddr};
 
 use anyhow::Result;
 use proxy_common::{Backend, BackendKey};
@@ -42,28 +42,31 @@ pub fn failing_checks(report: &AgentReport) -> impl Iterator<Item = String> {
     of_traffic.map(|check| check.reason.clone())
 }
 
-/// For the frontends that outside clients dial.
-pub fn outside_clients(stories: &[Story], datapath: &Inspection) -> Result<Vec<String>> {
-    let exposed = stories.iter().filter_map(|story| {
-        let held = story.held.as_ref()?;
-        let is_external =
-            story.api.as_ref().map_or(held.frontend.node_port != 0, |it| it.kind != "ClusterIP");
-        Some((*held.leads.outside_backends.first().filter(|_| is_external)?, held.frontend))
-    });
-    let exposed = Vec::from_iter(exposed);
-    if exposed.is_empty() {
-        return Ok(Vec::new());
-    }
+/// Forwarding, and for the frontends that outside clients dial, the firewall and the flow table.
+pub fn obstacles(stories: &[Story], datapath: &Inspection) -> Result<Vec<String>> {
+    let is_external = |story: &&Story| match &story.api {
+        Some(account) => account.kind != "ClusterIP",
+        None => story.held.as_ref().is_some_and(|held| held.frontend.node_port != 0),
+    };
+    let exposed =
+        stories.iter().filter(is_external).flat_map(|story| &story.held).flat_map(|held| {
+            let backend = |it: &SocketAddr| Backend::new(it.ip().into(), it.port());
+            held.leads
+                .outside_backends
+                .iter()
+                .map(move |it| BackendKey::behind(&held.frontend, &backend(it)))
+        });
+    let exposed = Vec::from_iter(BTreeSet::from_iter(exposed));
+    let frontends = stories.iter().flat_map(|story| &story.held).map(|held| held.frontend);
     let served =
-        Served::new([].into_iter(), exposed.iter().map(|(backend, it)| (*backend, it.protocol)));
+        Served::new(frontends, exposed.iter().map(|key| (key.socket_addr(), key.protocol)));
     let network = Network::read()?;
     let off = Off::find(&network).into_iter().filter(|off| off.stops_clients(&served, &network));
     let mut problems = Vec::from_iter(off.map(|off| off.to_string()));
-
-    let keys = exposed.iter().map(|(backend, frontend)| {
-        BackendKey::new(&Backend::new(backend.ip().into(), backend.port()), frontend.protocol())
-    });
-    let stopped = forwarding::stopped(&Vec::from_iter(BTreeSet::from_iter(keys)));
+    if exposed.is_empty() {
+        return Ok(problems);
+    }
+    let stopped = forwarding::stopped(&exposed);
     problems.extend(stopped.iter().take(1).map(|(backend, rule)| {
         format!("{rule} stops outside clients on their way to {backend}; accept them there, unless that is meant")
     }));

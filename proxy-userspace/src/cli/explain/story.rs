@@ -2,7 +2,7 @@
 
 use std::net::SocketAddr;
 
-use proxy_common::Frontend;
+use proxy_common::{Frontend, Protocol};
 use serde::Serialize;
 
 use crate::{
@@ -49,6 +49,10 @@ impl Story {
         self.kernel.as_ref().is_some_and(|it| !it.source_ranges.is_empty())
     }
 
+    pub fn is_sctp(&self) -> bool {
+        self.held.as_ref().is_some_and(|held| held.frontend.is(Protocol::Sctp))
+    }
+
     pub fn new(
         frontend: String,
         held: Option<Held>,
@@ -64,13 +68,17 @@ impl Story {
             let [has, wanted] = differences(kernel.as_ref(), planned);
             problems.push(format!("the kernel differs from the API at {frontend}: it has {has}, and should have {wanted}; `socklb status` says why"));
         }
+        let service = api.as_ref().map_or("", |it| &it.service);
         let inside: fn(&EndpointAccount) -> Option<Rule> = |it| it.left_out;
         for (clients, rule) in
             [("the node and its pods", inside), ("outside clients", |it| it.left_out_for_outside)]
         {
             let rules: Option<Vec<_>> = endpoints.iter().map(rule).collect();
-            problems
-                .extend(rules.filter(|it| !it.is_empty()).map(|rules| no_backend(&rules, clients)));
+            problems.extend(
+                rules
+                    .filter(|it| !it.is_empty())
+                    .map(|rules| format!("{service}: {}", no_backend(&rules, clients))),
+            );
         }
         problems.dedup();
         if problems.is_empty()
@@ -165,13 +173,17 @@ pub fn fates(held: Option<&Held>, setting: Setting) -> [String; 3] {
     let denied = if frontend.is_udp() { "unanswered" } else { "refused" };
     let host = guard(denied)
         + &balanced("in its socket", &leads.backends).unwrap_or(format!("{denied}: no backend"));
+    let is_sctp = frontend.is(Protocol::Sctp);
+    let host = if is_sctp { "refused: no hook sees the node's own SCTP".into() } else { host };
     if setting.is_loopback {
         let never = || "never reaches the node: that is its own loopback".into();
         return [host, never(), never()];
     }
-    let in_socket = !setting.pods_by_packets
-        && leads.source_ranges.is_empty()
-        && !(frontend.is_udp() && leads.backends.is_empty());
-    let pod = if in_socket { host.clone() } else { by_packet("on its interface", &leads.backends) };
+    let needs_packets = setting.pods_by_packets
+        || is_sctp
+        || !leads.source_ranges.is_empty()
+        || (frontend.is_udp() && leads.backends.is_empty());
+    let pod =
+        if needs_packets { by_packet("on its interface", &leads.backends) } else { host.clone() };
     [host, pod, by_packet("at the uplink", &leads.outside_backends)]
 }

@@ -111,7 +111,7 @@ impl Flows {
             let pod = local.pod(socket.namespace, local.workloads.cgroup_of(socket.process));
             let service = services.key(&peer.frontend);
             let ends = [socket.local, peer.frontend.socket_addr(), peer.backend.socket_addr()];
-            if !selection.has(service, &ends)
+            if !selection.has(service, ends)
                 && !selection.has_client(socket.namespace.netns, pod.as_deref())
             {
                 return Ok(());
@@ -131,13 +131,13 @@ impl Flows {
         }
 
         let is_steady = datapath.list_flows(|flow| {
-            let is_wanted = self.all || !flow.state.phase.is_closed();
+            let is_wanted = self.all || self.by.is_some() || !flow.state.phase.is_closed();
             let Some(ends) = row::ends(flow).filter(|_| is_wanted) else { return Ok(()) };
             let service = match flow.service_port {
                 0 => services.key(&flow.dialled().frontend()),
                 port => Set::service(port),
             };
-            if !selection.has(service, &ends) {
+            if !selection.has(service, ends) {
                 return Ok(());
             }
             visit(Row::of_flow(flow, ends, service, clock::monotonic_seconds(), &mut names))

@@ -126,6 +126,10 @@ impl Row {
         }
     }
 
+    pub fn is_closed(&self) -> bool {
+        matches!(self.state, "time_wait" | "close")
+    }
+
     pub fn is_in_flow_table(&self) -> bool {
         self.expires_seconds.is_some()
     }

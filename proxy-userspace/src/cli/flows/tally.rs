@@ -30,6 +30,8 @@ struct Group {
     connections: u32,
     /// Those of them on the packet path.
     in_flow_table: u32,
+    /// The flows that have closed and not yet expired. They give way to new ones.
+    closed: u32,
 }
 
 pub struct Tally {
@@ -61,14 +63,19 @@ impl Tally {
         let shown = named(&name, &[pod.as_deref()]);
         let new = || Group { name, pod: pod.clone(), ..Group::default() };
         let group = self.groups.entry(shown).or_insert_with(new);
-        group.connections += 1;
-        group.in_flow_table += u32::from(row.is_in_flow_table());
+        if row.is_closed() {
+            group.closed += 1;
+        } else {
+            group.connections += 1;
+            group.in_flow_table += u32::from(row.is_in_flow_table());
+        }
     }
 
     pub fn finish(self, FlowLimit(flow_limit): FlowLimit) -> Summary {
         let mut groups = Vec::from_iter(self.groups);
         groups.sort_by(|(a, this), (b, that)| {
-            (Reverse(this.connections), a).cmp(&(Reverse(that.connections), b))
+            (Reverse(this.connections + this.closed), a)
+                .cmp(&(Reverse(that.connections + that.closed), b))
         });
         let crowding = groups.iter().find(|(_, group)| group.in_flow_table > flow_limit / 2);
         let warning = crowding.map(|(name, Group { in_flow_table, .. })| {
@@ -88,11 +95,12 @@ impl Summary {
         self.warning.iter().for_each(|warning| page.line(format!("WARN: {warning}")));
         let title = ["CLIENT", "SERVICE", "BACKEND"][self.grouping as usize];
         let row = |group: &Group| {
-            let share = 100.0 * f64::from(group.in_flow_table) / f64::from(self.flow_limit.max(1));
+            let share = 100.0 * f64::from(group.in_flow_table + group.closed)
+                / f64::from(self.flow_limit.max(1));
             let name = named(&group.name, &[group.pod.as_deref()]);
-            [name, group.connections.to_string(), format!("{share:.0}%")]
+            [name, group.connections.to_string(), group.closed.to_string(), format!("{share:.0}%")]
         };
-        let titles = [title, "CONNECTIONS", "OF THE FLOW TABLE"].map(String::from);
+        let titles = [title, "OPEN", "CLOSED", "OF THE FLOW TABLE"].map(String::from);
         page.table(0, [titles].into_iter().chain(self.groups.iter().take(SHOWN).map(row)));
         if let Some(rest) = self.groups.get(SHOWN..).filter(|rest| !rest.is_empty()) {
             let connections: u32 = rest.iter().map(|group| group.connections).sum();

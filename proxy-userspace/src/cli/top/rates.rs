@@ -11,9 +11,19 @@ pub struct Counts {
     pub failures: [u64; Failure::ALL.len()],
 }
 
-impl From<&Traffic> for Counts {
-    fn from(traffic: &Traffic) -> Self {
-        Self { connections: traffic.connections, failures: traffic.failures }
+impl Counts {
+    /// No hook hears of a client that gives up at once, or that has no route. So where nothing at all
+    /// came of several handshakes, they count as timed out.
+    pub fn new(traffic: &Traffic, has_handshakes: bool) -> Self {
+        let mut counts = Self { connections: traffic.connections, failures: traffic.failures };
+        if has_handshakes && counts.connections >= 3 && traffic.answered + counts.failed() == 0 {
+            counts.failures[Failure::TimedOut as usize] = counts.connections;
+        }
+        counts
+    }
+
+    pub fn failed(&self) -> u64 {
+        self.failures.iter().sum()
     }
 }
 
@@ -23,12 +33,6 @@ impl Sum for Counts {
             connections: sum.connections + it.connections,
             failures: std::array::from_fn(|kind| sum.failures[kind] + it.failures[kind]),
         })
-    }
-}
-
-impl Counts {
-    pub fn failed(&self) -> u64 {
-        self.failures.iter().sum()
     }
 }
 
@@ -60,8 +64,8 @@ impl Serialize for Rates {
 
 /// Whether one backend got more of these connections than a fair draw would give it.
 pub fn is_uneven(connections: &[u64]) -> bool {
-    /// With 5,000 backends, a fair draw is taken for uneven in about one sample of a thousand.
-    const SURPRISE: f64 = 15.0;
+    /// A fair draw is taken for uneven in under one sample of 8,000.
+    const SURPRISE: f64 = 9.0;
     /// A smaller excess troubles nobody, however sure it is.
     const EXCESS: f64 = 1.3;
     let (most, all) =
@@ -70,7 +74,7 @@ pub fn is_uneven(connections: &[u64]) -> bool {
     // The Chernoff bound: a fair draw gives a backend that share with a chance below e^-surprise.
     let part = |seen: f64, due: f64| if seen > 0.0 { seen * (seen / due).ln() } else { 0.0 };
     share > EXCESS * fair
-        && all as f64 * (part(share, fair) + part(1.0 - share, 1.0 - fair)) > SURPRISE
+        && all as f64 * (part(share, fair) + part(1.0 - share, 1.0 - fair)) > SURPRISE - fair.ln()
 }
 
 #[cfg(test)]
@@ -89,7 +93,7 @@ mod tests {
                 assert!(!is_uneven(&counts), "{draws} over {backends}");
             }
         }
-        assert!(is_uneven(&[30, 0]) && is_uneven(&[0, 20, 0]) && is_uneven(&[300, 100, 100]));
+        assert!(is_uneven(&[20, 0]) && is_uneven(&[0, 20, 0]) && is_uneven(&[300, 100, 100]));
         assert!(!is_uneven(&[]) && !is_uneven(&[3, 0]) && !is_uneven(&[1_100_000, 1_000_000]));
     }
 }

@@ -7,7 +7,7 @@ use std::{
     time::Duration,
 };
 
-use proxy_common::{Backend, BackendKey, Frontend, Set};
+use proxy_common::{Backend, BackendKey, Frontend, Protocol, Set};
 use serde::Serialize;
 
 use super::rates::{Counts, Rates, is_uneven};
@@ -80,13 +80,11 @@ impl Port<'_> {
 
     /// The backends in its sets.
     fn members(&self) -> BTreeSet<BackendKey> {
-        let runs = self.frontends.iter().flat_map(|(frontend, target)| {
-            [&target.eligible, &target.outside].map(|run| (frontend.protocol(), run))
-        });
+        let runs = self.frontends.iter().flat_map(|(_, it)| [&it.eligible, &it.outside]);
         // Frontends share their runs.
-        let runs = foldhash::HashSet::from_iter(runs).into_iter();
-        runs.flat_map(|(protocol, run)| run.iter().map(move |it| BackendKey::new(it, protocol)))
-            .collect()
+        let backends = foldhash::HashSet::from_iter(runs).into_iter().flat_map(|run| run.iter());
+        let key = |backend| Some(BackendKey::behind(self.frontends.first()?.0, backend));
+        backends.filter_map(key).collect()
     }
 
     fn unevenness(&self) -> Option<String> {
@@ -117,15 +115,15 @@ struct Service<'a> {
 
 impl Service<'_> {
     fn is_selected(&self, key: u64, selection: &Selection) -> bool {
-        if selection.service.is_some() {
-            return selection.has(key, &[]);
+        if let Some((_, wanted)) = selection.service {
+            return key == wanted;
         }
         let is_active = |port: &Port<'_>| port.total().connections + port.total().failed() != 0;
         let has_end = |port: &Port<'_>| {
             let backends = port.members().into_iter().chain(port.backends.keys().copied());
-            let backends = backends.chain(self.outliers.keys().copied()).map(|it| it.socket_addr());
-            let frontends = port.frontends.iter().map(|(frontend, _)| frontend.socket_addr());
-            selection.has(key, &Vec::from_iter(frontends.chain(backends)))
+            let mut backends = backends.chain(self.outliers.keys().copied());
+            port.frontends.iter().any(|(frontend, _)| selection.has_frontend(frontend))
+                || backends.any(|backend| selection.has_backend(key, backend.socket_addr()))
         };
         (!self.outliers.is_empty() || self.ports.values().any(is_active))
             && self.ports.values().any(has_end)
@@ -190,9 +188,10 @@ impl Reading {
         }
         for (key, traffic) in &self.traffic.counts {
             let port = port(&mut all, key.service_port);
+            let counts = Counts::new(traffic, key.backend.protocol() != Protocol::Udp);
             match key.backend.port {
-                0 => port.unserved = traffic.into(),
-                _ => drop(port.backends.insert(key.backend, traffic.into())),
+                0 => port.unserved = counts,
+                _ => drop(port.backends.insert(key.backend, counts)),
             }
         }
         for outlier in self.outliers.iter().flatten() {
@@ -241,8 +240,15 @@ impl Sample {
                 format!("{count} connections and failures are not counted, since too many backends are in use")
             }),
         ];
+        let of_client = selection.callers.is_some() && services.is_empty();
+        let of_client = of_client.then(|| "clients are not counted apart; `socklb flows` and `socklb trace` show one's connections".into());
         let seconds = over.as_millis() as f64 / 1000.0;
-        Self { seconds, services, backends, warnings: warnings.into_iter().flatten().collect() }
+        Self {
+            seconds,
+            services,
+            backends,
+            warnings: warnings.into_iter().flatten().chain(of_client).collect(),
+        }
     }
 
     pub fn has_trouble(&self) -> bool {

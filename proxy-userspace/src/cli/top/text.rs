@@ -15,7 +15,7 @@ pub fn write(sample: &Sample, page: &mut Page) {
     page.table(0, [titles].into_iter().chain(sample.services.iter().map(service)));
     if sample.services.is_empty() {
         page.line(format!(
-            "No new connection in {:.1} s. `socklb flows` lists the open ones.",
+            "No such Service had a new connection in {:.1} s. `socklb flows` lists the open ones.",
             sample.seconds
         ));
     }

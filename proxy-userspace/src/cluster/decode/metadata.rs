@@ -123,11 +123,7 @@ message!(RawPort<'a> { 1 => name, 2 => protocol, 3 => port, 5 => node_port });
 
 impl RawPort<'_> {
     pub fn protocol(&self) -> Option<Protocol> {
-        match text(&self.protocol) {
-            None | Some("TCP") => Some(Protocol::Tcp),
-            Some("UDP") => Some(Protocol::Udp),
-            Some(_) => None,
-        }
+        text(&self.protocol).map_or(Some(Protocol::Tcp), Protocol::from_name)
     }
 
     pub fn usable(&self) -> Option<Port> {

@@ -49,6 +49,8 @@ impl Loader {
         loader.verifier_log_level(VerifierLogLevel::STATS);
         let converts_flows = u32::from(self.converts_flows);
         loader.override_global("CONVERTS_FLOWS", &converts_flows, true);
+        let is_weakly_ordered = u32::from(cfg!(not(target_arch = "x86_64")));
+        loader.override_global("IS_WEAKLY_ORDERED", &is_weakly_ordered, true);
         for (name, size) in &self.sizes {
             loader.map_max_entries(name, *size);
         }

@@ -60,7 +60,7 @@ impl<T: FromBytes + IntoBytes + Immutable + Pod> MappedArray<T> {
         let mut value = T::new_zeroed();
         let (chunks, _) = value.as_mut_bytes().as_chunks_mut::<WORD>();
         for (chunk, word) in chunks.iter_mut().zip(self.words(index, 1)?) {
-            *chunk = word.load(Ordering::Relaxed).to_ne_bytes();
+            *chunk = word.load(Ordering::Acquire).to_ne_bytes();
         }
         Some(value)
     }

@@ -93,6 +93,24 @@ impl Deref for PinDir {
     }
 }
 
+/// A lock on the directory above the pins, by which an agent tells a cleanup from another agent.
+pub struct Cleaning(#[expect(dead_code, reason = "it holds the lock")] Option<File>);
+
+impl Cleaning {
+    fn open(pin_dir: &Path) -> Option<File> {
+        File::open(pin_dir.parent()?).ok()
+    }
+
+    pub fn begin(pin_dir: &Path) -> Self {
+        Self(Self::open(pin_dir).filter(|above| above.lock().is_ok()))
+    }
+
+    pub fn is_under_way(pin_dir: &Path) -> bool {
+        Self::open(pin_dir)
+            .is_some_and(|it| matches!(it.try_lock_shared(), Err(TryLockError::WouldBlock)))
+    }
+}
+
 impl PinDir {
     /// Makes the directory if it is missing. The error is [`Busy`] if an agent has it.
     pub fn lock(path: &Path) -> Result<Self> {

@@ -20,7 +20,7 @@ pub fn flows(entry: &Entry, ends: Ends, node: &Interface, now: u32) -> Vec<Flow>
     let mut state = Connection::new(*phase, now, entry.seconds_left);
     state.is_assured = entry.is_assured.into();
     let is_masqueraded = reply.destination != original.source;
-    if original.protocol == Protocol::Tcp as u16 {
+    if original.protocol != Protocol::Udp as u16 {
         // Netfilter cannot be made to let go of it. We only leave it alone, and its masquerade port.
         let passed = Flow::untranslated(original, Flow::NETFILTERS, state);
         let port = is_masqueraded.then(|| reserved(&reply.reversed(), state));

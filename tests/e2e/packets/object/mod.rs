@@ -4,6 +4,7 @@ mod dead_code;
 mod flows;
 mod races;
 mod rewriting;
+mod sctp;
 
 use std::{
     net::{IpAddr, SocketAddr},
