@@ -5,7 +5,8 @@ apiVersion: v1
 kind: ServiceAccount
 metadata:
   name: socklb-cleanup
-  labels: {app.kubernetes.io/name: socklb-cleanup}
+  labels:
+    app.kubernetes.io/name: socklb-cleanup
   annotations:
     helm.sh/hook: post-delete
     helm.sh/hook-weight: "0"
@@ -16,7 +17,8 @@ apiVersion: rbac.authorization.k8s.io/v1
 kind: ClusterRole
 metadata:
   name: socklb-cleanup
-  labels: {app.kubernetes.io/name: socklb-cleanup}
+  labels:
+    app.kubernetes.io/name: socklb-cleanup
   annotations:
     helm.sh/hook: post-delete
     helm.sh/hook-weight: "0"
@@ -29,7 +31,8 @@ apiVersion: rbac.authorization.k8s.io/v1
 kind: ClusterRoleBinding
 metadata:
   name: socklb-cleanup
-  labels: {app.kubernetes.io/name: socklb-cleanup}
+  labels:
+    app.kubernetes.io/name: socklb-cleanup
   annotations:
     helm.sh/hook: post-delete
     helm.sh/hook-weight: "0"
@@ -42,21 +45,24 @@ apiVersion: rbac.authorization.k8s.io/v1
 kind: Role
 metadata:
   name: socklb-cleanup
-  labels: {app.kubernetes.io/name: socklb-cleanup}
+  labels:
+    app.kubernetes.io/name: socklb-cleanup
   annotations:
     helm.sh/hook: post-delete
     helm.sh/hook-weight: "0"
     helm.sh/hook-delete-policy: before-hook-creation,hook-succeeded
   namespace: kube-system
 rules:
-  - {apiGroups: [""], resources: [pods], verbs: [create, get, delete]}
+  - {apiGroups: [""], resources: [pods], verbs: [create, get, list, delete]}
+  - {apiGroups: [apps], resources: [daemonsets], resourceNames: [socklb], verbs: [get]}
   - {apiGroups: [""], resources: [podtemplates], resourceNames: [socklb-cleanup], verbs: [get]}
 ---
 apiVersion: rbac.authorization.k8s.io/v1
 kind: RoleBinding
 metadata:
   name: socklb-cleanup
-  labels: {app.kubernetes.io/name: socklb-cleanup}
+  labels:
+    app.kubernetes.io/name: socklb-cleanup
   annotations:
     helm.sh/hook: post-delete
     helm.sh/hook-weight: "0"
@@ -70,7 +76,8 @@ apiVersion: batch/v1
 kind: Job
 metadata:
   name: socklb-cleanup
-  labels: {app.kubernetes.io/name: socklb-cleanup}
+  labels:
+    app.kubernetes.io/name: socklb-cleanup
   annotations:
     helm.sh/hook: post-delete
     helm.sh/hook-weight: "1"
@@ -80,13 +87,14 @@ spec:
   backoffLimit: 1
   template:
     metadata:
-      labels: {app.kubernetes.io/name: socklb-cleanup}
+      labels:
+        app.kubernetes.io/name: socklb-cleanup
     spec:
       hostNetwork: true
       # The node's resolver, since the cluster's is behind a Service.
       dnsPolicy: Default
       enableServiceLinks: false
-      priorityClassName: system-node-critical
+      priorityClassName: "system-node-critical"
       serviceAccountName: socklb-cleanup
       restartPolicy: Never
       tolerations:
@@ -102,7 +110,19 @@ spec:
           operator: Exists
       nodeSelector:
         kubernetes.io/os: linux
-        kubernetes.io/arch: amd64
+      affinity:
+        nodeAffinity:
+          requiredDuringSchedulingIgnoredDuringExecution:
+            nodeSelectorTerms:
+            - matchExpressions:
+              - key: eks.amazonaws.com/compute-type
+                operator: NotIn
+                values:
+                - fargate
+              - key: type
+                operator: NotIn
+                values:
+                - virtual-kubelet
       containers:
         - name: uninstall
           image: "localhost/socklb:0.1.0"
@@ -112,6 +132,8 @@ spec:
             - uninstall
             - "--master=<API-SERVER>"
             - --taint-key=socklb/unavailable
+            - --daemonset=socklb
+            - --pod-template=socklb-cleanup
             - --node=<NODE>
           securityContext:
             runAsUser: 65534
@@ -125,7 +147,8 @@ apiVersion: v1
 kind: PodTemplate
 metadata:
   name: socklb-cleanup
-  labels: {app.kubernetes.io/name: socklb-cleanup}
+  labels:
+    app.kubernetes.io/name: socklb-cleanup
   annotations:
     helm.sh/hook: post-delete
     helm.sh/hook-weight: "0"
@@ -133,13 +156,14 @@ metadata:
   namespace: kube-system
 template:
   metadata:
-    labels: {app.kubernetes.io/name: socklb-cleanup}
+    labels:
+      app.kubernetes.io/name: socklb-cleanup
   spec:
     hostNetwork: true
     # The node's resolver, since the cluster's is behind a Service.
     dnsPolicy: Default
     enableServiceLinks: false
-    priorityClassName: system-node-critical
+    priorityClassName: "system-node-critical"
     # To hand connected UDP sockets over to the next proxy.
     hostPID: true
     automountServiceAccountToken: false
@@ -148,13 +172,12 @@ template:
       - operator: Exists
     nodeSelector:
       kubernetes.io/os: linux
-      kubernetes.io/arch: amd64
     containers:
       - name: cleanup
         image: "localhost/socklb:0.1.0"
         imagePullPolicy: IfNotPresent
         terminationMessagePolicy: FallbackToLogsOnError
-        args: [cleanup, --wait=1m, --drain=10s]
+        args: [cleanup, --drain=10s]
         securityContext:
           runAsUser: 0
           readOnlyRootFilesystem: true
@@ -169,7 +192,8 @@ template:
               - SYS_RESOURCE # lifts RLIMIT_MEMLOCK, which maps count against before Linux 5.11
               - SYS_PTRACE # borrows a connected UDP socket, to move it, and tells pods apart
               - DAC_READ_SEARCH # finds that socket in another user's /proc/PID/fd
-          seccompProfile: {type: RuntimeDefault}
+          seccompProfile:
+            type: RuntimeDefault
           # The runtimes' own profile and type forbid pins, and any access to other processes.
           appArmorProfile: {type: Unconfined}
           seLinuxOptions: {type: spc_t, level: s0}

@@ -5,14 +5,16 @@ kind: ServiceAccount
 metadata:
   name: socklb
   namespace: kube-system
-  labels: {app.kubernetes.io/name: socklb}
+  labels:
+    app.kubernetes.io/name: socklb
 ---
 apiVersion: v1
 kind: ConfigMap
 metadata:
   name: socklb
   namespace: kube-system
-  labels: {app.kubernetes.io/name: socklb}
+  labels:
+    app.kubernetes.io/name: socklb
 data:
   config.yaml: |
     apiVersion: kubeproxy.config.k8s.io/v1alpha1
@@ -22,7 +24,8 @@ apiVersion: rbac.authorization.k8s.io/v1
 kind: ClusterRole
 metadata:
   name: socklb
-  labels: {app.kubernetes.io/name: socklb}
+  labels:
+    app.kubernetes.io/name: socklb
 rules:
   - {apiGroups: [""], resources: [services], verbs: [list, watch]}
   - {apiGroups: [discovery.k8s.io], resources: [endpointslices], verbs: [list, watch]}
@@ -40,7 +43,8 @@ apiVersion: rbac.authorization.k8s.io/v1
 kind: ClusterRoleBinding
 metadata:
   name: socklb
-  labels: {app.kubernetes.io/name: socklb}
+  labels:
+    app.kubernetes.io/name: socklb
 roleRef: {apiGroup: rbac.authorization.k8s.io, kind: ClusterRole, name: socklb}
 subjects:
   - {kind: ServiceAccount, name: socklb, namespace: kube-system}
@@ -50,15 +54,17 @@ kind: DaemonSet
 metadata:
   name: socklb
   namespace: kube-system
-  labels: {app.kubernetes.io/name: socklb}
+  labels:
+    app.kubernetes.io/name: socklb
 spec:
   selector:
     matchLabels: {app.kubernetes.io/name: socklb}
   minReadySeconds: 45
   updateStrategy:
+    rollingUpdate:
+      maxSurge: 0
+      maxUnavailable: 10%
     type: RollingUpdate
-    # No surge: a node has one agent, and its datapath serves between two.
-    rollingUpdate: {maxUnavailable: 1, maxSurge: 0}
   template:
     metadata:
       labels:
@@ -71,12 +77,10 @@ spec:
       # The node's resolver, since the cluster's is behind a Service.
       dnsPolicy: Default
       enableServiceLinks: false
-      priorityClassName: system-node-critical
+      priorityClassName: "system-node-critical"
       # To find the connected UDP sockets that must follow their Services.
       hostPID: true
       serviceAccountName: socklb
-      tolerations:
-        - operator: Exists
       volumes:
         # The pins, which must outlive the pod.
         - {name: bpf, hostPath: {path: /sys/fs/bpf, type: Directory}}
@@ -86,8 +90,24 @@ spec:
       # There is nothing to finish, and a hung agent waits this long for its restart.
       terminationGracePeriodSeconds: 5
       nodeSelector:
-        kubernetes.io/arch: amd64
         kubernetes.io/os: linux
+      affinity:
+        nodeAffinity:
+          requiredDuringSchedulingIgnoredDuringExecution:
+            nodeSelectorTerms:
+            - matchExpressions:
+              - key: eks.amazonaws.com/compute-type
+                operator: NotIn
+                values:
+                - fargate
+              - key: type
+                operator: NotIn
+                values:
+                - virtual-kubelet
+      tolerations:
+        - operator: Exists
+        - key: socklb/unavailable
+          operator: Exists
       initContainers:
         - name: prepare
           image: "localhost/socklb:0.1.0"
@@ -124,6 +144,8 @@ spec:
             - {name: bpf, mountPath: /sys/fs/bpf}
             - {name: cgroup, mountPath: /sys/fs/cgroup, readOnly: true}
             - {name: config, mountPath: /etc/socklb, readOnly: true}
+          ports:
+            - {name: metrics, containerPort: 10249}
           startupProbe:
             httpGet: {path: /livez, port: 10256}
             periodSeconds: 2
@@ -157,7 +179,8 @@ spec:
                 - SYS_RESOURCE # lifts RLIMIT_MEMLOCK, which maps count against before Linux 5.11
                 - SYS_PTRACE # borrows a connected UDP socket, to move it, and tells pods apart
                 - DAC_READ_SEARCH # finds that socket in another user's /proc/PID/fd
-            seccompProfile: {type: RuntimeDefault}
+            seccompProfile:
+              type: RuntimeDefault
             # The runtimes' own profile and type forbid pins, and any access to other processes.
             appArmorProfile: {type: Unconfined}
             seLinuxOptions: {type: spc_t, level: s0}
@@ -166,7 +189,8 @@ apiVersion: admissionregistration.k8s.io/v1
 kind: ValidatingAdmissionPolicy
 metadata:
   name: socklb
-  labels: {app.kubernetes.io/name: socklb}
+  labels:
+    app.kubernetes.io/name: socklb
 spec:
   failurePolicy: Fail
   matchConstraints:
@@ -210,7 +234,8 @@ apiVersion: admissionregistration.k8s.io/v1
 kind: ValidatingAdmissionPolicyBinding
 metadata:
   name: socklb
-  labels: {app.kubernetes.io/name: socklb}
+  labels:
+    app.kubernetes.io/name: socklb
 spec:
   policyName: socklb
   validationActions: [Deny]

@@ -9,7 +9,7 @@ use lab::{
     Place::*,
     traffic::{self, PATIENCE},
 };
-use serde_json::{Value, json};
+use serde_json::json;
 
 use crate::{fixture::*, growth::await_metric};
 
@@ -106,14 +106,6 @@ fn they_count_what_happens_and_are_all_documented() -> Result<()> {
 
         let served = names(&before.join("\n"));
         assert_eq!(names(&fs::read_to_string(format!("{CHECKOUT}/docs/metrics.md"))?), served);
-        for file in ["alerts.yaml", "dashboard.json"] {
-            let used = names(&fs::read_to_string(format!("{CHECKOUT}/deploy/monitoring/{file}"))?);
-            assert!(
-                used.len() > 3 && used.is_subset(&served),
-                "{file}: {:?}",
-                used.difference(&served)
-            );
-        }
         Ok(())
     })
 }
@@ -122,23 +114,4 @@ fn they_count_what_happens_and_are_all_documented() -> Result<()> {
 fn the_alerts_pass_their_promtool_tests() -> Result<()> {
     promtool(&["check", "rules", "alerts.yaml"])?;
     promtool(&["test", "rules", "alerts.test.yaml"])
-}
-
-#[test]
-fn every_query_of_the_dashboard_is_valid() -> Result<()> {
-    let dashboard: Value =
-        serde_json::from_slice(&fs::read(format!("{CHECKOUT}/deploy/monitoring/dashboard.json"))?)?;
-    let targets = dashboard["panels"]
-        .as_array()
-        .unwrap()
-        .iter()
-        .flat_map(|panel| panel["targets"].as_array().unwrap());
-    let rule = |(number, target): (usize, &Value)| json!({"record": format!("query:{number}"), "expr": target["expr"].as_str().unwrap().replace("$__rate_interval", "5m")});
-    let rules: Vec<_> = targets.enumerate().map(rule).collect();
-    assert!(rules.len() >= 10);
-    let file = std::env::temp_dir().join(format!("socklb-dashboard-{}.yaml", std::process::id()));
-    fs::write(&file, json!({"groups": [{"name": "dashboard", "rules": rules}]}).to_string())?;
-    let checked = promtool(&["check", "rules", &file.to_string_lossy()]);
-    fs::remove_file(file)?;
-    checked
 }

@@ -58,7 +58,7 @@ seLinuxType: spc_t
 seccompProfile: {type: RuntimeDefault}
 
 rollout:
-  # A fleet of any size then takes ten rounds at most. A bad build stops the first.
+  # Rounded up, so a fleet of any size takes ten rounds at most. A bad build stops the first.
   maxUnavailable: 10%
   # Longer than --health-timeout, so that a node which fails late still halts the rollout.
   minReadySeconds: 45

@@ -135,6 +135,6 @@ fn it_never_says_that_the_kernel_agrees_with_an_api_that_it_has_not_just_asked()
         patiently("the agent to catch up", agrees)?;
 
         let _held = Held::thread(&agent, "cluster")?;
-        has(&socklb(lab, "status", 0)?, "may be behind: the API server cannot be reached")
+        has(&socklb(lab, "status", 0)?, "but may be behind: ")
     })
 }

@@ -6,12 +6,13 @@ use std::{fs, process::Command};
 use anyhow::{Result, ensure};
 use expect_test::expect_file;
 use lab::{CHECKOUT, Place::*, patiently};
-use serde_json::json;
+use serde_json::{Value, json};
 
 use crate::{fixture::*, node::await_node};
 
 fn helm(arguments: &str) -> Result<String> {
-    let output = Command::new("helm").args(arguments.split(' ')).current_dir(CHECKOUT).output()?;
+    let output =
+        Command::new("helm").args(arguments.split_whitespace()).current_dir(CHECKOUT).output()?;
     ensure!(output.status.success(), "{}", String::from_utf8_lossy(&output.stderr));
     Ok(String::from_utf8(output.stdout)?)
 }
@@ -20,10 +21,19 @@ fn render(flags: &str) -> Result<String> {
     helm(&format!("template socklb deploy/helm/socklb --kube-version=1.34.0 {flags}"))
 }
 
+/// The objects of a render.
+pub fn objects(flags: &str) -> Result<Vec<Value>> {
+    Ok(serde_saphyr::from_str_multiple(&render(&format!("--set=apiServers={{a}} {flags}"))?)?)
+}
+
+pub fn of_kind<'a>(objects: &'a [Value], kind: &str) -> &'a Value {
+    objects.iter().find(|it| it["kind"] == kind).unwrap_or(&Value::Null)
+}
+
 #[test]
 fn the_plain_manifests_are_the_charts() -> Result<()> {
     for (file, flags, remark) in [
-        ("socklb", "--no-hooks", ""),
+        ("socklb", "", ""),
         (
             "cleanup",
             "--show-only=templates/cleanup.yaml --set=cleanup.nodes={<NODE>}",
@@ -54,6 +64,43 @@ fn missing_and_mistyped_values_are_refused() {
         &refusal("--set=apiServers={a},extraArgs={--pin-dir=/x}"),
         &["may not have --pin-dir"],
     );
+    assert_has(&refusal("--set=apiServers={a} -n net"), &["set namespaceOverride=net"]);
+    assert_has(
+        &refusal("--set=apiServers={a},updateStrategy.rollingUpdate.maxSurge=1"),
+        &["may not have a maxSurge"],
+    );
+}
+
+#[test]
+fn the_values_choose_the_nodes() -> Result<()> {
+    let pod = |flags| {
+        anyhow::Ok(of_kind(&objects(flags)?, "DaemonSet")["spec"]["template"]["spec"].clone())
+    };
+    let architecture =
+        |flags| pod(flags).map(|it| it["nodeSelector"]["kubernetes.io/arch"].clone());
+    assert_eq!(architecture("")?, Value::Null);
+    assert_eq!(architecture("--set=architecture=")?, Value::Null);
+    assert_eq!(architecture("--set=architecture=amd64")?, "amd64");
+    assert_eq!(
+        architecture(r"--set=architecture=amd64,nodeSelector.kubernetes\.io/arch=arm64")?,
+        "arm64"
+    );
+
+    let terms =
+        "affinity.nodeAffinity.requiredDuringSchedulingIgnoredDuringExecution.nodeSelectorTerms";
+    let pool = |name| json!({"matchExpressions": [{"key": name, "operator": "Exists"}]});
+    let flags =
+        format!("--set-json={terms}={} --set-json=tolerations=[]", json!([pool("a"), pool("b")]));
+    let narrowed = pod(&flags)?;
+    let terms = terms.split('.').fold(&narrowed, |it, key| &it[key]);
+    for (at, name) in ["\"a\"", "\"b\""].into_iter().enumerate() {
+        assert_has(&terms[at].to_string(), &[name, "fargate", "virtual-kubelet"]);
+    }
+    assert_eq!(
+        narrowed["tolerations"],
+        json!([{"key": "socklb/unavailable", "operator": "Exists"}])
+    );
+    Ok(())
 }
 
 #[test]

@@ -4,7 +4,11 @@
 use std::fs;
 
 use anyhow::{Context as _, Result, ensure};
-use lab::{Api, CHECKOUT, Lab, Place::*, patiently, throughout};
+use lab::{
+    Api, CHECKOUT, Lab,
+    Place::{self, *},
+    patiently, throughout,
+};
 use serde_json::{Value, json};
 
 use crate::fixture::*;
@@ -26,12 +30,12 @@ pub fn follow(lab: &Lab, part: &str) -> Result<String> {
     ))
 }
 
-fn pods(lab: &Lab) -> Result<Vec<Value>> {
+pub fn pods(lab: &Lab) -> Result<Vec<Value>> {
     Ok(lab.api.get(PODS)?["items"].as_array().cloned().unwrap_or_default())
 }
 
 /// Lets deleted pods go, and gives each new one a status.
-fn play_kubelet(lab: &Lab, status: impl Fn(&Value) -> Option<Value>) -> Result<()> {
+pub fn play_kubelet(lab: &Lab, status: impl Fn(&Value) -> Option<Value>) -> Result<()> {
     for pod in pods(lab)? {
         let path = format!("{PODS}/{}", pod["metadata"]["name"].as_str().unwrap_or_default());
         // It may have gone meanwhile.
@@ -52,7 +56,8 @@ fn its_commands_move_nodes_over_halt_at_a_bad_build_and_go_back() -> Result<()> 
         let _control = (lab.start_controllers()?, lab.start_scheduler()?);
         super::drop_in::add_kube_proxy_by_kubeadm(lab)?;
         lab.administer(
-            "kubectl label nodes --all kubernetes.io/os=linux kubernetes.io/arch=amd64",
+            "kubectl label nodes --all kubernetes.io/os=linux kubernetes.io/arch=amd64
+             kubectl label node node-b kubernetes.io/arch=arm64 --overwrite",
         )?;
         let image = |pod: &Value| {
             pod["spec"]["containers"][0]["image"].as_str().unwrap_or_default().to_owned()
@@ -85,8 +90,15 @@ fn its_commands_move_nodes_over_halt_at_a_bad_build_and_go_back() -> Result<()> 
             await_proxies(["kube-proxy", "kube-proxy"])?;
             follow(lab, "socklb/proxy=none\n")?;
             await_proxies(["socklb", "kube-proxy"])?;
-            follow(lab, "--reset-values")?;
+            has(&follow(lab, "--reset-values")?, "kube-proxy still serves node-b")?;
+            lab.administer("kubectl label node node-b socklb/proxy=socklb")?;
             await_proxies(["socklb", "socklb"])?;
+            let serving = json!({"type": "ServiceProxyUnavailable", "status": "False"});
+            for node in Place::NODES {
+                let path = format!("{}/status", lab::objects::node_path(node));
+                lab.api.patch(&path, &json!({"status": {"conditions": [serving]}}))?;
+            }
+            has(&follow(lab, "--reset-values")?, r#""kube-proxy" deleted"#)?;
             let config = lab.api.get("/api/v1/namespaces/kube-system/configmaps/socklb")?["data"]
                 .to_string();
             ensure!(

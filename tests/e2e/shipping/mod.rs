@@ -4,6 +4,8 @@ mod api_servers;
 mod artifacts;
 mod chart;
 mod drop_in;
+mod gitops;
 mod hosts;
 pub mod manual;
+mod monitoring;
 mod moving;
