@@ -26,6 +26,8 @@ metadata:
 rules:
   - {apiGroups: [""], resources: [nodes], verbs: [get, list, patch]}
   - {apiGroups: [""], resources: [nodes/status], verbs: [patch]}
+  # To leave alone the nodes that agents are meant to serve.
+  - {apiGroups: [apps], resources: [daemonsets], verbs: [list]}
 ---
 apiVersion: rbac.authorization.k8s.io/v1
 kind: ClusterRoleBinding
@@ -54,7 +56,6 @@ metadata:
   namespace: kube-system
 rules:
   - {apiGroups: [""], resources: [pods], verbs: [create, get, list, delete]}
-  - {apiGroups: [apps], resources: [daemonsets], resourceNames: [socklb], verbs: [get]}
   - {apiGroups: [""], resources: [podtemplates], resourceNames: [socklb-cleanup], verbs: [get]}
 ---
 apiVersion: rbac.authorization.k8s.io/v1
@@ -132,7 +133,6 @@ spec:
             - uninstall
             - "--master=<API-SERVER>"
             - --taint-key=socklb/unavailable
-            - --daemonset=socklb
             - --pod-template=socklb-cleanup
             - --node=<NODE>
           securityContext:

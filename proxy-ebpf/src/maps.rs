@@ -20,7 +20,7 @@ use proxy_common::{
 };
 use zerocopy::{FromZeros as _, transmute};
 
-use crate::{clock, words};
+use crate::{clock, order, words};
 
 pub const MMAPABLE: usize = BPF_F_MMAPABLE as usize;
 /// Memory follows use.
@@ -205,16 +205,18 @@ pub fn backend(run: Run, position: u32) -> Option<&'static Backend> {
 /// Copies an interface to `found`. While the agent replaces a hash's element a lookup can miss it,
 /// and the old one's memory can be reused at once. So an answer counts when it has come twice.
 #[inline(never)]
-#[expect(clippy::needless_borrows_for_generic_args, reason = "by value, each call would copy it")]
 pub fn read_interface(index: u32, found: &mut Interface) -> bool {
-    let mut was_there = None;
+    let (mut was_there, mut copied) = (None, 0);
     for _ in 0..4 {
         // SAFETY: the memory stays valid, and what is read from a reused element is not believed.
-        match (unsafe { interfaces.get(&index) }, was_there) {
+        match (unsafe { interfaces.get(order::after(&index, copied)) }, was_there) {
             (None, Some(false)) => return false,
             (None, _) => was_there = Some(false),
             (Some(element), Some(true)) if words::are_equal(element, found) => return true,
-            (Some(element), _) => (*found, was_there) = (words::copy(element), Some(true)),
+            (Some(element), _) => {
+                (*found, was_there) = (words::copy(element), Some(true));
+                copied = words::digest(found);
+            }
         }
     }
     was_there == Some(true)

@@ -44,6 +44,18 @@ pub fn are_equal<T: FromBytes>(this: &T, that: &T) -> bool {
     difference == 0
 }
 
+/// A number that depends on every word.
+#[inline(always)]
+pub fn digest<T: FromBytes>(value: &T) -> u32 {
+    const { assert!(align_of::<T>() == align_of::<u64>()) };
+    let (words, mut digest) = (ptr::from_ref(value).cast::<u64>(), 0);
+    for word in 0..size_of::<T>() / size_of::<u64>() {
+        // SAFETY: the word is inside its `T`.
+        digest |= unsafe { words.add(word).read_volatile() };
+    }
+    digest as u32
+}
+
 /// Copies from one map to another, with no room needed on the stack.
 #[inline(always)]
 pub fn transfer<T: FromBytes>(from: &T, to: &mut T) {

@@ -82,7 +82,7 @@ const MORE: [&str; 34] = [
     "two_sockets_that_want_one_cache_slot",
     "traffic_and_live_state_outlast_the_agent",
     "cleanup_removes",
-    "sctp::",
+    "sctp::sockets::",
     "commands::trace::",
     "commands::flows::it_lists",
     "commands::top::it_counts",

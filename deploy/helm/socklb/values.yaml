@@ -62,7 +62,7 @@ rollout:
   maxUnavailable: 10%
   # Longer than --health-timeout, so that a node which fails late still halts the rollout.
   minReadySeconds: 45
-# A DaemonSet's, such as {type: OnDelete}, in place of rollout.maxUnavailable.
+# A DaemonSet's, such as {type: OnDelete}. It overrides rollout.maxUnavailable.
 updateStrategy: {}
 
 # For the Prometheus Operator. It opens the metrics port to the node's network. To change the port,

@@ -23,9 +23,13 @@ use crate::{
 };
 
 /// Whether one of our flows could be given this packet's tuple: by masquerade, or by DNAT if it is
-/// TCP for a pod. Another node's masqueraded connections arrive on such ports.
+/// SCTP, or TCP for a pod. Another node's masqueraded connections arrive on such ports.
 #[inline(always)]
 pub fn is_on_our_port(ctx: &PacketContext) -> bool {
+    // Its clients keep their ports, which peers often insist on, and one port dials many peers.
+    if ctx.packet.is_sctp() {
+        return true;
+    }
     let (tuple, is_tcp) = (&ctx.packet.tuple, ctx.packet.is_tcp());
     (ports::is_in_range(&ctx.interface, tuple.source_port)
         || ports::is_privileged_clients(tuple.source_port, ctx.packet.is_udp()))

@@ -9,7 +9,7 @@ use super::{
     output::print,
 };
 use crate::{
-    cluster::uninstall::{Outcome, Uninstaller},
+    cluster::uninstall::{Outcome, Uninstaller, Wanted},
     escape::Escaped,
 };
 
@@ -21,26 +21,18 @@ const AT_ONCE: usize = 50;
 Example, as the chart's cleanup Job runs it:
   socklb uninstall --master 10.0.0.1:6443 --node worker-1
 
-Exit codes: 0 each node was cleaned, or runs no pod and has no sign of socklb, 1 some node was not cleaned, 2 usage")]
+Exit codes: 0 each node was cleaned, was kept for its agent, or runs no pod and has no sign of socklb, 1 some node was not cleaned, 2 usage")]
 pub struct Uninstall {
     #[command(flatten)]
     api: Api,
 
-    /// The nodes to clean [default: all that the pod's nodeSelector matches]
+    /// The nodes to clean [default: all that the pod's nodeSelector matches, and no DaemonSet of agents does]
     #[arg(long, value_name = "LIST", value_delimiter = ',', value_parser = node_name)]
     node: Vec<String>,
 
     /// The PodTemplate, in the current namespace, whose pod cleans one node
     #[arg(long, value_name = "NAME", default_value = "socklb-cleanup")]
     pod_template: String,
-
-    /// The agents' DaemonSet, in the current namespace. No node that it selects is cleaned
-    #[arg(long, value_name = "NAME", default_value = "socklb")]
-    daemonset: String,
-
-    /// Do nothing while that DaemonSet exists
-    #[arg(long)]
-    if_removed: bool,
 
     /// How long each node may take
     #[arg(long, value_name = "DURATION", default_value = "2m", value_parser = humantime::parse_duration)]
@@ -56,19 +48,15 @@ impl Uninstall {
             let uninstaller = &Uninstaller::new(
                 client,
                 &self.pod_template,
-                self.daemonset.clone(),
                 self.taint.taint_key,
                 self.timeout,
             )
             .await?;
-            if self.if_removed && !uninstaller.is_removed().await? {
-                return print(&format!(
-                    "The DaemonSet {} exists, so no node is cleaned.\n",
-                    self.daemonset
-                ))
-                .map(drop);
+            if !uninstaller.sees_daemonsets() {
+                print("This account may not list DaemonSets, so only a running agent keeps its node; use this release's chart.\n")?;
             }
-            let nodes = if self.node.is_empty() { uninstaller.nodes().await? } else { self.node };
+            let takes_all = self.node.is_empty();
+            let nodes = if takes_all { uninstaller.nodes().await? } else { self.node };
             let clean = async |node: String| (uninstaller.clean(&node).await, node);
             let mut outcomes = stream::iter(nodes).map(clean).buffer_unordered(AT_ONCE);
             let mut failed = Vec::new();
@@ -78,6 +66,7 @@ impl Uninstall {
                     Ok(Outcome::Unmarked(cause)) => {
                         format!("skipped, as it has no sign of socklb: {cause:#}")
                     }
+                    Err(cause) if takes_all && cause.is::<Wanted>() => format!("kept: {cause}"),
                     Err(cause) => {
                         failed.push(node.clone());
                         format!("FAILED: {cause:#}")

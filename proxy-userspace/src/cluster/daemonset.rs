@@ -1,4 +1,4 @@
-//! Which nodes the agents' DaemonSet is meant to serve.
+//! Which nodes the agents' DaemonSets are meant to serve.
 
 use k8s_openapi::api::core::v1::{NodeSelectorRequirement, NodeSelectorTerm, PodSpec};
 use serde::Deserialize;
@@ -6,20 +6,32 @@ use serde_json::Value;
 
 pub type Labels = std::collections::BTreeMap<String, String>;
 
-pub struct DaemonSet(PodSpec);
+/// Agents are known by their container, since every name can be overridden.
+pub fn is_agent(pod_spec: &Value) -> bool {
+    let mut containers = pod_spec["containers"].as_array().into_iter().flatten();
+    containers.any(|it| it["name"] == "socklb" && it["args"][0] == "run")
+}
+
+pub struct DaemonSet {
+    /// With its namespace.
+    pub name: String,
+    pod: PodSpec,
+}
 
 impl DaemonSet {
-    /// `None` if it is being deleted.
+    /// `None` if it is no agents', or is being deleted.
     pub fn read(object: &Value) -> serde_json::Result<Option<Self>> {
-        let is_kept = object["metadata"]["deletionTimestamp"].is_null();
-        is_kept
-            .then(|| PodSpec::deserialize(&object["spec"]["template"]["spec"]).map(Self))
-            .transpose()
+        let (metadata, pod) = (&object["metadata"], &object["spec"]["template"]["spec"]);
+        if !is_agent(pod) || !metadata["deletionTimestamp"].is_null() {
+            return Ok(None);
+        }
+        let name = ["namespace", "name"].map(|key| metadata[key].as_str().unwrap_or_default());
+        Ok(Some(Self { name: name.join("/"), pod: PodSpec::deserialize(pod)? }))
     }
 
     /// Taints do not count, since they come and go.
     pub fn selects(&self, node: &str, labels: &Labels) -> bool {
-        let affinity = self.0.affinity.as_ref().and_then(|it| it.node_affinity.as_ref());
+        let affinity = self.pod.affinity.as_ref().and_then(|it| it.node_affinity.as_ref());
         let required =
             affinity.and_then(|it| it.required_during_scheduling_ignored_during_execution.as_ref());
         let matches = |term: &NodeSelectorTerm| {
@@ -28,7 +40,7 @@ impl DaemonSet {
             term.match_expressions.iter().flatten().all(by_label)
                 && term.match_fields.iter().flatten().all(|it| meets(it, Some(node)))
         };
-        self.0.node_selector.iter().flatten().all(|(key, value)| labels.get(key) == Some(value))
+        self.pod.node_selector.iter().flatten().all(|(key, value)| labels.get(key) == Some(value))
             && required.is_none_or(|it| it.node_selector_terms.iter().any(matches))
     }
 }
@@ -57,7 +69,7 @@ mod tests {
             {"matchFields": [{"key": "metadata.name", "operator": "NotIn", "values": ["first"]}]},
         ]);
         let affinity = json!({"nodeAffinity": {"requiredDuringSchedulingIgnoredDuringExecution": {"nodeSelectorTerms": terms}}});
-        let spec = json!({"containers": [], "nodeSelector": {"os": "linux"}, "affinity": affinity});
+        let spec = json!({"containers": [{"name": "socklb", "args": ["run"]}], "nodeSelector": {"os": "linux"}, "affinity": affinity});
         let agents =
             DaemonSet::read(&json!({"spec": {"template": {"spec": spec}}})).unwrap().unwrap();
         let selects =

@@ -10,10 +10,10 @@ use kube::{
 };
 use serde::Deserialize as _;
 use serde_json::{Value, json};
-use tokio::time::sleep;
+use tokio::{sync::Mutex, time::sleep};
 
 use super::{
-    daemonset::{DaemonSet, Labels},
+    daemonset::{DaemonSet, Labels, is_agent},
     node::NodeApi,
 };
 
@@ -23,8 +23,8 @@ pub struct Uninstaller {
     client: Client,
     pods: Request,
     template: Value,
-    /// The name of the agents' DaemonSet, in the client's namespace.
-    daemonset: String,
+    /// The agents' DaemonSets, and when they were listed. `None` if that is not allowed.
+    daemonsets: Option<Mutex<(Vec<DaemonSet>, Instant)>>,
     taint_key: String,
     patience: Duration,
 }
@@ -39,12 +39,22 @@ pub enum Outcome {
 #[error("its pod did not run: {0}")]
 struct NeverRan(String);
 
+#[derive(Debug, thiserror::Error)]
+#[error("the DaemonSet {0} is meant to serve it; first delete that, or narrow its nodeSelector")]
+pub struct Wanted(String);
+
+async fn list_daemonsets(client: &Client) -> Result<Vec<DaemonSet>> {
+    let request = Request::new("/apis/apps/v1/daemonsets").list(&ListParams::default())?;
+    let list: Value = client.request(request).await.context("cannot list the DaemonSets")?;
+    let items = list["items"].as_array().into_iter().flatten();
+    Ok(items.filter_map(|it| DaemonSet::read(it).transpose()).collect::<Result<_, _>>()?)
+}
+
 impl Uninstaller {
     /// `template` names a PodTemplate in the client's namespace.
     pub async fn new(
         client: Client,
         template: &str,
-        daemonset: String,
         taint_key: String,
         patience: Duration,
     ) -> Result<Self> {
@@ -56,55 +66,43 @@ impl Uninstaller {
         })?;
         let (pods, template) =
             (Request::new(format!("{namespace}/pods")), found["template"].take());
-        Ok(Self { client, pods, template, daemonset, taint_key, patience })
+        let daemonsets = match list_daemonsets(&client).await {
+            Err(error) if matches!(error.downcast_ref(), Some(kube::Error::Api(it)) if it.code == 403) => {
+                None
+            }
+            listed => Some(Mutex::new((listed?, Instant::now()))),
+        };
+        Ok(Self { client, pods, template, daemonsets, taint_key, patience })
     }
 
-    async fn daemonset(&self) -> Result<Option<DaemonSet>> {
-        let path =
-            format!("/apis/apps/v1/namespaces/{}/daemonsets", self.client.default_namespace());
-        let request = Request::new(path).get(&self.daemonset, &GetParams::default())?;
-        match self.client.request::<Value>(request).await {
-            Err(kube::Error::Api(status)) if status.code == 404 => Ok(None),
-            found => Ok(DaemonSet::read(&found.with_context(|| {
-                format!(
-                    "cannot read the DaemonSet {}; use the cleanup Job of this release's chart",
-                    self.daemonset
-                )
-            })?)?),
-        }
+    /// False with the account of the first release's chart.
+    pub fn sees_daemonsets(&self) -> bool {
+        self.daemonsets.is_some()
     }
 
-    pub async fn is_removed(&self) -> Result<bool> {
-        Ok(self.daemonset().await?.is_none())
-    }
-
-    /// Fails if the DaemonSet is meant to have an agent there, even if none runs at this moment.
+    /// Fails with [`Wanted`] if a DaemonSet is meant to have an agent there, even if none runs now.
     async fn ensure_unwanted(&self, node: &str) -> Result<()> {
-        let Some(agents) = self.daemonset().await? else { return Ok(()) };
+        let Some(daemonsets) = &self.daemonsets else { return Ok(()) };
         let request = Request::new("/api/v1/nodes").get_metadata(node, &GetParams::default())?;
         let found: Value = self.client.request(request).await.context("cannot read the Node")?;
         let labels = Labels::deserialize(&found["metadata"]["labels"]).unwrap_or_default();
-        ensure!(
-            !agents.selects(node, &labels),
-            "the DaemonSet {} is meant to serve it; first delete that, or narrow its nodeSelector",
-            self.daemonset
-        );
-        Ok(())
+        let mut known = daemonsets.lock().await;
+        if known.1.elapsed() >= POLL {
+            *known = (list_daemonsets(&self.client).await?, Instant::now());
+        }
+        let wanting = known.0.iter().find(|it| it.selects(node, &labels));
+        wanting.map_or(Ok(()), |it| Err(Wanted(it.name.clone()).into()))
     }
 
-    /// Waits until the node is not wanted and has no agent's pod.
+    /// Waits until the node has no agent's pod.
     async fn await_release(&self, node: &str) -> Result<()> {
         let (began, params) =
             (Instant::now(), ListParams::default().fields(&format!("spec.nodeName={node}")));
-        let is_agent = |pod: &Value| {
-            let owner = &pod["metadata"]["ownerReferences"][0];
-            owner["kind"] == "DaemonSet" && owner["name"] == *self.daemonset
-        };
         loop {
-            let listed = self.client.request::<Value>(self.pods.list_metadata(&params)?).await;
+            let listed = self.client.request::<Value>(self.pods.list(&params)?).await;
             let listed = listed.context("cannot list its pods")?;
             self.ensure_unwanted(node).await?;
-            if !listed["items"].as_array().into_iter().flatten().any(is_agent) {
+            if !listed["items"].as_array().into_iter().flatten().any(|it| is_agent(&it["spec"])) {
                 return Ok(());
             }
             ensure!(began.elapsed() < self.patience, "its agent's pod has not gone");
@@ -128,6 +126,7 @@ impl Uninstaller {
     pub async fn clean(&self, name: &str) -> Result<Outcome> {
         let api = NodeApi { client: self.client.clone(), name: name.into() };
         let node = api.get().await.context("cannot read the Node")?;
+        self.ensure_unwanted(name).await?;
         let ran = if node.is_unreachable() {
             Err(NeverRan("the node is unreachable".into()).into())
         } else {
@@ -145,7 +144,9 @@ impl Uninstaller {
     }
 
     async fn run_pod(&self, node: &str) -> Result<()> {
-        self.await_release(node).await?;
+        if self.sees_daemonsets() {
+            self.await_release(node).await?;
+        }
         let mut pod = self.template.clone();
         pod["metadata"]["generateName"] = json!("socklb-cleanup-node-");
         pod["spec"]["nodeName"] = json!(node);

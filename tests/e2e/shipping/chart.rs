@@ -86,6 +86,13 @@ fn the_values_choose_the_nodes() -> Result<()> {
         "arm64"
     );
 
+    let cleanup = objects(
+        r"--set=architecture=amd64,nodeSelector.kubernetes\.io/arch=arm64,cleanup.nodes={a}",
+    )?;
+    assert_has(&of_kind(&cleanup, "PodTemplate").to_string(), &["arm64"]);
+    let rolling = objects("--set=updateStrategy.type=RollingUpdate")?;
+    assert_has(&of_kind(&rolling, "DaemonSet")["spec"]["updateStrategy"].to_string(), &["10%"]);
+
     let terms =
         "affinity.nodeAffinity.requiredDuringSchedulingIgnoredDuringExecution.nodeSelectorTerms";
     let pool = |name| json!({"matchExpressions": [{"key": name, "operator": "Exists"}]});

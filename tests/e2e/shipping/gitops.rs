@@ -41,23 +41,23 @@ fn a_render_is_harmless_and_a_cleanup_spares_the_nodes_that_agents_are_meant_to_
 
         // As a tool does that was wrongly thought to honour hooks. No agent's pod exists.
         has(&apply("--set cleanup.withoutRelease=true")?, "job.batch/socklb-cleanup created")?;
-        has(&lab.administer("kubectl get job socklb-cleanup -o yaml")?, "--if-removed")?;
-        let (code, said) = uninstall(lab, "--if-removed")?;
-        assert_eq!(
-            (code, &*said),
-            (Some(0), "The DaemonSet socklb exists, so no node is cleaned.\n")
-        );
+        let (code, said) = uninstall(lab, "--pod-template=socklb-cleanup")?;
+        assert_eq!(code, Some(0));
+        assert_has(&said, &["node-a: kept", "node-b: kept"]);
         let (code, said) = uninstall(lab, "--node=node-a")?;
         assert_eq!(code, Some(1));
-        has(&said, "node-a: FAILED: the DaemonSet socklb is meant to serve it")?;
+        has(&said, "node-a: FAILED: the DaemonSet kube-system/socklb is meant to serve it")?;
         ensure!(pods(lab)?.is_empty());
 
-        apply("--set nodeSelector.socklb/proxy=socklb")?;
-        lab.administer("kubectl label node node-b socklb/proxy=socklb")?;
+        // The Job knows nothing of this name.
+        apply("--set fullnameOverride=proxy,nodeSelector.socklb/proxy=socklb")?;
+        lab.administer(
+            "kubectl delete daemonset socklb; kubectl label node node-b socklb/proxy=socklb",
+        )?;
         let succeed = || play_kubelet(lab, |_| Some(json!({"phase": "Succeeded"})));
         let (_, said) =
             under_traffic("the cleanup", succeed, || uninstall(lab, "--node=node-a,node-b"))?;
-        assert_has(&said, &["node-a: cleaned", "node-b: FAILED: the DaemonSet"]);
+        assert_has(&said, &["node-a: cleaned", "node-b: FAILED: the DaemonSet kube-system/proxy"]);
         Ok(())
     })
 }
@@ -69,11 +69,13 @@ fn a_release_keeps_its_hook_and_its_place_and_may_be_a_subchart() -> Result<()> 
             lab.administer("kubectl get daemonsets -A -o jsonpath='{range .items[*]}{.metadata.namespace}/{.metadata.name} {end}'")
         };
         let hooks = || lab.administer("helm get hooks socklb -n net");
-        // Where the first release's chart put it, whatever the namespace.
+        // The first release's chart, which ignores the namespace.
         lab.administer(&format!(
-            "helm install {CHART} -n net --create-namespace --set namespaceOverride=kube-system"
+            "git archive {} deploy/helm | tar -x -C ~; (cd; helm install {CHART} -n net --create-namespace)
+             helm upgrade {CHART} -n net --reuse-values",
+            lab::build::RELEASES[0]
         ))?;
-        has(&hooks()?, "kind: Job")?;
+        has(&hooks()?, "--pod-template")?;
         lab.administer(&format!(
             "helm upgrade {CHART} -n net --reset-values --set cleanup.enabled=false"
         ))?;
@@ -83,6 +85,12 @@ fn a_release_keeps_its_hook_and_its_place_and_may_be_a_subchart() -> Result<()> 
             "helm template {CHART} -n kube-system -s templates/cleanup.yaml --set 'cleanup.enabled=false,cleanup.nodes={{node-a}}'"
         );
         has(&lab.administer(&going_back)?, "--node=node-a")?;
+        lab.administer(&format!(
+            "helm uninstall socklb -n net
+             helm install {CHART} -n net --set namespaceOverride=net
+             helm upgrade {CHART} -n net --reset-values --set cleanup.enabled=false"
+        ))?;
+        assert_eq!(agents()?.trim(), "net/socklb");
         lab.administer("helm uninstall socklb -n net")?;
 
         let home = &lab.sandbox.directory;
@@ -123,11 +131,7 @@ fn a_release_keeps_its_hook_and_its_place_and_may_be_a_subchart() -> Result<()> 
             &lab.administer(
                 "helm get hooks site -n net; kubectl get validatingadmissionpolicy proxy -o yaml",
             )?,
-            &[
-                "--daemonset=proxy",
-                "--pod-template=proxy-cleanup",
-                "system:serviceaccount:net:proxy",
-            ],
+            &["--pod-template=proxy-cleanup", "system:serviceaccount:net:proxy"],
         );
         Ok(())
     })

@@ -8,14 +8,16 @@
 
 {{/*
 An earlier chart put every release in kube-system, and `helm template` cannot tell an upgrade from an
-install. So no namespace is ever guessed. Without -n, a release's is `default`.
+install. So no namespace is ever guessed. `default` cannot be told from no choice at all.
 */}}
 {{- define "socklb.namespace" -}}
 {{- $asked := .Release.Namespace -}}
 {{- if not (or .Values.namespaceOverride .Release.IsUpgrade (has $asked (list "kube-system" "default"))) -}}
-{{- fail (printf "socklb runs in kube-system, not in the release's namespace; set namespaceOverride=%s to run it there, or namespaceOverride=kube-system to leave it" $asked) -}}
+{{- fail (printf "socklb runs in kube-system, not in the release's namespace; set namespaceOverride=kube-system to leave it so, as for any earlier install, or set namespaceOverride=%s to run it there" $asked) -}}
 {{- end -}}
-{{ .Values.namespaceOverride | default "kube-system" }}
+{{- /* An upgrade that leaves the value out moves nothing. */ -}}
+{{- $isThere := and .Release.IsUpgrade (lookup "apps/v1" "DaemonSet" $asked (include "socklb.fullname" .)) | empty | not -}}
+{{ .Values.namespaceOverride | default (ternary $asked "kube-system" $isThere) }}
 {{- end }}
 
 {{/* With the chart's context, a suffix for the name, and further labels. */}}
@@ -51,7 +53,7 @@ terminationMessagePolicy: FallbackToLogsOnError
 
 {{- define "socklb.platform" -}}
 kubernetes.io/os: linux
-{{- with .Values.architecture }}
+{{- with get (.Values.nodeSelector | default dict) "kubernetes.io/arch" | default .Values.architecture }}
 kubernetes.io/arch: {{ . }}
 {{- end }}
 {{- end }}

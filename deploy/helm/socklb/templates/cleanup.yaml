@@ -17,6 +17,8 @@ metadata:
 rules:
   - {apiGroups: [""], resources: [nodes], verbs: [get, list, patch]}
   - {apiGroups: [""], resources: [nodes/status], verbs: [patch]}
+  # To leave alone the nodes that agents are meant to serve.
+  - {apiGroups: [apps], resources: [daemonsets], verbs: [list]}
 ---
 apiVersion: rbac.authorization.k8s.io/v1
 kind: ClusterRoleBinding
@@ -33,7 +35,6 @@ metadata:
   namespace: {{ $namespace }}
 rules:
   - {apiGroups: [""], resources: [pods], verbs: [create, get, list, delete]}
-  - {apiGroups: [apps], resources: [daemonsets], resourceNames: [{{ include "socklb.fullname" . }}], verbs: [get]}
   - {apiGroups: [""], resources: [podtemplates], resourceNames: [{{ $name }}], verbs: [get]}
 ---
 apiVersion: rbac.authorization.k8s.io/v1
@@ -98,12 +99,9 @@ spec:
             - uninstall
             - {{ include "socklb.master" . }}
             - --taint-key={{ .Values.taintKey }}
-            - --daemonset={{ include "socklb.fullname" . }}
             - --pod-template={{ $name }}
             {{- range .Values.cleanup.nodes }}
             - --node={{ . }}
-            {{- else }}
-            - --if-removed
             {{- end }}
           securityContext:
             runAsUser: 65534

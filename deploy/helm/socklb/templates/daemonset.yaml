@@ -1,8 +1,14 @@
 {{- if contains "--pin-dir" (join " " .Values.extraArgs) }}
 {{- fail "extraArgs may not have --pin-dir, since the cleanup Job would not find the hooks; remove it" }}
 {{- end }}
+{{- if and (.Values.podMonitor | default dict).enabled (contains "--metrics-bind-address" (join " " .Values.extraArgs)) }}
+{{- fail "extraArgs may not have --metrics-bind-address, since the PodMonitor would miss that port; set config.metricsBindAddress" }}
+{{- end }}
 {{- $rolling := dict "maxUnavailable" .Values.rollout.maxUnavailable "maxSurge" 0 }}
-{{- $strategy := .Values.updateStrategy | default (dict "type" "RollingUpdate" "rollingUpdate" $rolling) }}
+{{- $strategy := merge (deepCopy (.Values.updateStrategy | default dict)) (dict "type" "RollingUpdate") }}
+{{- if eq $strategy.type "RollingUpdate" }}
+{{- $_ := set $strategy "rollingUpdate" (mergeOverwrite $rolling ($strategy.rollingUpdate | default dict)) }}
+{{- end }}
 {{- if not (has (dig "rollingUpdate" "maxSurge" 0 $strategy | toString) (list "0" "0%")) }}
 {{- fail "updateStrategy may not have a maxSurge, since a node has one agent, and its datapath serves between two; use maxUnavailable" }}
 {{- end -}}

@@ -29,7 +29,7 @@ kind: ConfigMap
 metadata:
   name: {{ include "socklb.fullname" . }}-dashboard
   namespace: {{ include "socklb.namespace" . }}
-  labels: {{- include "socklb.labels" (list . "" .Values.dashboard.labels) | nindent 4 }}
+  labels: {{- include "socklb.labels" (list . "" (.Values.dashboard.labels | default (dict "grafana_dashboard" "1"))) | nindent 4 }}
 data:
   socklb.json: {{ .Files.Get "monitoring/dashboard.json" | toJson }}
 {{- end }}

@@ -81,7 +81,7 @@ pub fn examine(found: &mut Findings, flags: &Cluster) -> Option<Listed> {
     );
     let sctp = (!sctp.is_empty()).then(|| {
         format!(
-            "the SCTP ports of {} will refuse clients on the node's own network; keep kube-proxy on the nodes that have such clients",
+            "the SCTP ports of {} will not serve clients on the node's own network; keep kube-proxy on the nodes that have such clients",
             some_of(&sctp, 4)
         )
     });

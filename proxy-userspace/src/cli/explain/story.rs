@@ -174,7 +174,7 @@ pub fn fates(held: Option<&Held>, setting: Setting) -> [String; 3] {
     let host = guard(denied)
         + &balanced("in its socket", &leads.backends).unwrap_or(format!("{denied}: no backend"));
     let is_sctp = frontend.is(Protocol::Sctp);
-    let host = if is_sctp { "refused: no hook sees the node's own SCTP".into() } else { host };
+    let host = if is_sctp { "not balanced: no hook sees the node's own SCTP".into() } else { host };
     if setting.is_loopback {
         let never = || "never reaches the node: that is its own loopback".into();
         return [host, never(), never()];

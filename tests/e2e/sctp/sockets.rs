@@ -1,4 +1,4 @@
-//! SCTP with real sockets, beside kube-proxy. It loads a module, so it runs only in a guest.
+//! Real sockets. They load a module, so these run only in a guest.
 
 use std::{
     fs,
@@ -11,16 +11,14 @@ use anyhow::{Context as _, Result, ensure};
 use lab::{
     Family, Lab,
     Place::{self, *},
-    objects::Service,
     patiently,
     traffic::PATIENCE,
 };
-use serde_json::{Value, json};
+use serde_json::json;
 use socket2::{Domain, Socket, Type};
 
+use super::{TARGET_PORT, service};
 use crate::{commands::socklb, fixture::*};
-
-const TARGET_PORT: u16 = 3868;
 
 /// It is bound to one address, and so single-homed.
 fn socket(lab: &Lab, place: Place, family: Family, port: u16) -> Result<Socket> {
@@ -35,13 +33,6 @@ fn socket(lab: &Lab, place: Place, family: Family, port: u16) -> Result<Socket> 
 fn dial(lab: &Lab, from: Place, to: SocketAddr) -> Result<io::Result<Socket>> {
     let socket = socket(lab, from, Family::of(to), 0)?;
     Ok(socket.connect_timeout(&to.into(), PATIENCE).map(|()| socket))
-}
-
-fn service<'a>(lab: &'a Lab, host: u8, mut spec: Value, backend: &[Place]) -> Result<Service<'a>> {
-    spec["ports"] = json!([{"name": "sctp", "protocol": "SCTP", "port": 80}]);
-    let service = lab.api.balanced(&format!("sctp-{host}"), host, spec, &[] as &[Place])?;
-    let ports = json!([{"name": "sctp", "protocol": "SCTP", "port": TARGET_PORT}]);
-    service.set_slices("main", ports, backend).map(|()| service)
 }
 
 /// Sends a message of several packets each way.
@@ -151,7 +142,6 @@ fn serves(is_socklb: bool) -> Result<()> {
                 dial(lab, Outside, elsewhere.balancer(family))?.err().map(|error| error.kind());
             ensure!(dropped == Some(ErrorKind::TimedOut), "{dropped:?}");
             if !is_socklb {
-                println!("  with no backend: {:?}", dial(lab, A1, empty.frontend(family))?.err());
                 scene.associate(NodeA, remote.frontend(family), B1)?;
             }
 
