@@ -27,6 +27,11 @@ pub struct Tracer {
     pub missed: u64,
 }
 
+impl Tracer {
+    /// Room for nearly a second of the highest `--rate`.
+    pub const RING_BYTES: u32 = 1 << 20;
+}
+
 /// The one element of `trace_subject`: what else counts as the [`Tracer`]'s address. Zeros match nothing.
 #[derive(Clone, Copy, FromBytes, Immutable, IntoBytes)]
 #[repr(C)]

@@ -46,6 +46,7 @@ fn large_service(number: u16) -> [Value; 2] {
 }
 
 #[test]
+#[ignore = "slow, so only `cargo xtask test --full` runs it"]
 fn tables_grow_to_100_000_frontends_and_2_000_000_backends_under_traffic() -> Result<()> {
     in_lab(|lab| {
         let web = service(lab, "web", &[A2, B1])?;

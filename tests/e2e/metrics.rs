@@ -105,7 +105,10 @@ fn they_count_what_happens_and_are_all_documented() -> Result<()> {
         assert_eq!(samples()?.len(), before.len(), "labels grow with the cluster");
 
         let served = names(&before.join("\n"));
-        assert_eq!(names(&fs::read_to_string(format!("{CHECKOUT}/docs/metrics.md"))?), served);
+        let mut documented = names(&fs::read_to_string(format!("{CHECKOUT}/docs/metrics.md"))?);
+        // These need --service-metrics.
+        documented.retain(|name| !name.starts_with("socklb_service_"));
+        assert_eq!(documented, served);
         Ok(())
     })
 }

@@ -16,11 +16,14 @@ use crate::{
 };
 
 /// The tests that do not fit in half an hour on two cores. The other ignored ones need the guest.
-const SLOW: [&str; 7] = [
+const SLOW: [&str; 10] = [
     "--ignored",
     "behaviour::",
     "churn::",
     "cargo_install",
+    "it_runs_as_kubeadms",
+    "tables_grow_to_100",
+    "the_largest_files",
     "one_image_has_both",
     "a_quiet_watch",
     "a_watch_that_stalls",
@@ -56,6 +59,12 @@ pub fn run(filters: &[String], full: bool) -> Result<()> {
                             .run()?;
                     }
                 }
+                yielding().and_then(|()| lint::run()).and_then(|()| check::unit_tests())
+            },
+            || {
+                kernels.iter().try_for_each(|&it| {
+                    vm::command(&this, it.native(), &binaries, &tests, chosen)?.run()
+                })?;
                 vm::command(
                     &this,
                     Kernel::Bookworm.native(),
@@ -64,12 +73,6 @@ pub fn run(filters: &[String], full: bool) -> Result<()> {
                     &vm::SMOKE.map(String::from),
                 )?
                 .run()
-            },
-            || {
-                kernels.iter().try_for_each(|&it| {
-                    vm::command(&this, it.native(), &binaries, &tests, chosen)?.run()
-                })?;
-                yielding().and_then(|()| lint::run()).and_then(|()| check::unit_tests())
             },
         )?;
         bench::tiny(&binaries)?;

@@ -36,11 +36,10 @@ use crate::{
 /// The test that compares a guest's verifier with this machine's.
 const DEAD_CODE: &str = "dead_code";
 /// What `cargo xtask test` has time for: every program at work, and what no newer kernel can show.
-pub const CORE: [&str; 10] = [
+pub const CORE: [&str; 9] = [
     DEAD_CODE,
     "a_kernel_nfs_mount",
     "an_upgrade_keeps",
-    "packets::oracle::",
     "routed::socklb_passes_the_table",
     "without_tcx",
     "each_crossing",
@@ -51,7 +50,8 @@ pub const CORE: [&str; 10] = [
 /// For 6.1, which lies between that kernel and most machines' own: a start, and a growth of the flow table.
 pub const SMOKE: [&str; 2] = [DEAD_CODE, "outside_connections_survive_restarts_and_table_growth"];
 /// The other tests that depend most on the kernel. Emulation is too slow for all of them.
-const MORE: [&str; 34] = [
+const MORE: [&str; 35] = [
+    "packets::oracle::",
     "outliers::ejection::",
     "outliers::udp::another",
     "ejections_lapse",

@@ -1,7 +1,7 @@
 //! Sends what passes its filter to `socklb trace`, through a ring buffer.
 
 use aya_ebpf::{
-    btf_maps::{Array, RingBuf},
+    btf_maps::{Array, ArrayOfMaps, RingBuf},
     helpers::generated::{bpf_get_current_ancestor_cgroup_id, bpf_ringbuf_output},
     macros::btf_map,
 };
@@ -13,9 +13,9 @@ use crate::clock;
 static tracer: Array<Tracer, 1> = Array::new();
 #[btf_map]
 static trace_subject: Array<TraceSubject, 1> = Array::new();
-/// It holds a second of the highest `--rate`.
+/// The command brings its own ring buffer, so a node pays for it only then.
 #[btf_map]
-static traces: RingBuf<Decision, { 1 << 20 }> = RingBuf::new();
+static traces: ArrayOfMaps<RingBuf<(), { Tracer::RING_BYTES as usize }>, 1> = ArrayOfMaps::new();
 
 #[repr(C)]
 pub struct Record {
@@ -91,7 +91,8 @@ pub fn send(record: &mut Record, origin: u64) {
     filter.budget = filter.budget.saturating_sub(1);
     let length =
         if origin == Origin::Packet as u64 { size_of::<Decision>() } else { size_of::<Record>() };
-    let ring = (&raw const traces).cast_mut().cast();
+    let Some(ring) = traces.get(0) else { return };
+    let ring = core::ptr::from_ref(ring).cast_mut().cast();
     // SAFETY: the record is at least that long.
     if unsafe { bpf_ringbuf_output(ring, (&raw mut *record).cast(), length as u64, 0) } != 0 {
         filter.missed = filter.missed.wrapping_add(1);

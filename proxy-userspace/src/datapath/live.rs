@@ -38,7 +38,9 @@ pub const HOST: MapSpec = MapSpec::new::<u32, Host>("host", "host_v1", MapType::
 pub const COUNTERS: MapSpec =
     MapSpec::new::<u32, u64>("counters", "counters_v1", MapType::PerCpuArray);
 pub const TRACER: MapSpec = MapSpec::new::<u32, Tracer>("tracer", "tracer_v1", MapType::Array);
-pub const TRACES: MapSpec = MapSpec::new::<(), ()>("traces", "traces_v1", MapType::RingBuf);
+pub const TRACES: MapSpec = MapSpec::new::<u32, u32>("traces", "traces_v2", MapType::ArrayOfMaps);
+/// The first release's ring buffer, which holds nothing that lasts.
+const OLD_TRACES: &str = "traces_v1";
 pub const TRACE_SUBJECT: MapSpec =
     MapSpec::new::<u32, TraceSubject>("trace_subject", "trace_subject_v1", MapType::Array);
 pub const TRAFFIC: MapSpec =
@@ -116,7 +118,9 @@ pub fn drop_converted(pins: &PinDir) -> Result<()> {
 }
 
 fn drop_pin(path: &Path) -> Result<()> {
-    warn!(pin = %path.display(), "replacing live state that has an unknown layout");
+    if !path.ends_with(OLD_TRACES) {
+        warn!(pin = %path.display(), "replacing live state that has an unknown layout");
+    }
     fs::remove_file(path).with_context(|| format!("cannot remove {}", path.display()))
 }
 

@@ -2,18 +2,22 @@
 
 use std::{
     iter,
-    os::fd::AsFd as _,
+    os::fd::{AsFd as _, OwnedFd},
     time::{Duration, Instant},
 };
 
-use anyhow::{Result, ensure};
-use aya::maps::{MapData, RingBuf};
+use anyhow::{Context as _, Result, ensure};
+use aya::maps::{ArrayOfMaps, MapData, MapType, RingBuf};
 use nix::poll::{PollFd, PollFlags, poll};
 use proxy_common::{Address, Caller, Decision, TraceSubject, Tracer};
 use zerocopy::{FromBytes as _, FromZeros as _};
 
 use super::{
-    bpf::map::Array,
+    bpf::{
+        loader,
+        map::{Array, Map},
+        sys,
+    },
     inspection::Inspection,
     live::{TRACE_SUBJECT, TRACER, TRACES},
 };
@@ -41,6 +45,8 @@ pub enum Traced {
 
 pub struct Tracing {
     tracer: Array<Tracer>,
+    /// Where the programs find `decisions`.
+    holder: OwnedFd,
     decisions: RingBuf<MapData>,
     /// As it was last written. By its lease we know that the tracer is still ours.
     written: Tracer,
@@ -55,22 +61,26 @@ impl Tracing {
         datapath.require_watching("trace")?;
         let (maps, now) = (&datapath.instance.live.maps, Instant::now());
         let TraceFilter { address, port, service, subject } = filter;
+        let holder = maps.get(&TRACES).context("the datapath cannot trace; restart the agent")?;
+        loader::lift_limits();
+        let ring = Map::create::<(), ()>("traces", MapType::RingBuf, Tracer::RING_BYTES, 0)
+            .context("cannot make a ring buffer")?;
         let mut tracing = Self {
             tracer: maps.require(&TRACER)?,
-            decisions: maps.require(&TRACES)?,
+            holder: holder.data().fd().as_fd().try_clone_to_owned()?,
+            decisions: ring.typed()?,
             written: Tracer { address, service, port: port.into(), ..Tracer::new_zeroed() },
             rate,
             renewed: now,
             window_began: now,
         };
         tracing.current()?;
-        // What an earlier trace left.
-        tracing.drain().for_each(drop);
+        holder.typed::<ArrayOfMaps<MapData>>()?.set(0, ring.data(), 0)?;
         maps.require::<Array<TraceSubject>>(&TRACE_SUBJECT)?.set(0, subject, 0)?;
         tracing.renew(rate).map(|()| tracing)
     }
 
-    /// Fails if another command has the ring buffer, which can have only one reader.
+    /// Fails if another command is tracing.
     fn current(&self) -> Result<Tracer> {
         let current = self.tracer.get(&0, 0)?;
         ensure!(
@@ -117,6 +127,7 @@ impl Drop for Tracing {
         if self.current().is_ok() {
             // If this fails, the lease runs out.
             let _ = self.tracer.set(0, Tracer::new_zeroed(), 0);
+            let _ = sys::clear_place(self.holder.as_fd(), 0);
         }
     }
 }

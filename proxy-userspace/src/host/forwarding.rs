@@ -1,6 +1,6 @@
 //! What on this node would keep a client's packets from a backend.
 
-use std::{fmt, fs};
+use std::{fmt, fs, net::IpAddr};
 
 use proxy_common::{BackendKey, Family, Frontend};
 
@@ -55,7 +55,15 @@ impl Off {
             let all = (is_on(family) == Some(false)).then(|| sysctl(family).into());
             Some(Self { family, sysctl: all.or(own.clone().filter(|_| family == Family::V4))? })
         };
-        Family::ALL.into_iter().filter_map(off).collect()
+        // A single-stack node has no clients in the other family, whatever the Services have.
+        let is_routable = |address: &IpAddr| match address {
+            IpAddr::V4(it) => !it.is_loopback() && !it.is_link_local(),
+            IpAddr::V6(it) => !it.is_loopback() && !it.is_unicast_link_local(),
+        };
+        let is_used = |family: &Family| {
+            network.assigned().filter(is_routable).any(|it| Family::of(it) == *family)
+        };
+        Family::ALL.into_iter().filter(is_used).filter_map(off).collect()
     }
 
     /// Whether pods or outside clients are sent to backends that they cannot reach.

@@ -101,24 +101,26 @@ fn with_proxy(
     })
 }
 
+/// The marks are those of socklb's run, of its run in host mode, and of kube-proxy's.
 macro_rules! networks {
-    ($($name:ident: $pods:ident beside $mode:ident $(#[$mark:meta])?,)*) => {$(
+    ($($name:ident: $pods:ident beside $mode:ident, $($own:ident)?, $($host:ident)?, $($kube:ident)?;)*) => {$(
         mod $name {
             use super::*;
 
             #[test]
+            $(#[$own = "slow, so only `cargo xtask test --full` runs it"])?
             fn socklb_passes_the_table() -> Result<()> {
                 with_proxy(PodNetwork::$pods, Proxy::Socklb, &[], run_table)
             }
 
             #[test]
-            $(#[$mark])?
+            $(#[$host = "slow, so only `cargo xtask test --full` runs it"])?
             fn socklb_passes_it_in_host_mode() -> Result<()> {
                 with_proxy(PodNetwork::$pods, Proxy::SocklbOnHost, &[], run_table)
             }
 
             #[test]
-            $(#[$mark])?
+            $(#[$kube = "slow, so only `cargo xtask test --full` runs it"])?
             fn kube_proxy_passes_the_table() -> Result<()> {
                 with_proxy(PodNetwork::$pods, Proxy::Kube(KubeProxyMode::$mode), &[], run_table)
             }
@@ -126,9 +128,10 @@ macro_rules! networks {
     )*};
 }
 
+// The default run still has every pod network: the routed one in its guest, and the bridge in host mode.
 networks! {
-    routed: Routed beside Nftables #[ignore = "slow, so only `cargo xtask test --full` runs it"],
-    bridge: Bridge beside Nftables,
-    overlay: Overlay beside Iptables #[ignore = "slow, so only `cargo xtask test --full` runs it"],
-    two_uplinks: TwoUplinks beside Iptables #[ignore = "slow, so only `cargo xtask test --full` runs it"],
+    routed: Routed beside Nftables, ignore, ignore, ignore;
+    bridge: Bridge beside Nftables, ignore, , ignore;
+    overlay: Overlay beside Iptables, , ignore, ignore;
+    two_uplinks: TwoUplinks beside Iptables, , ignore, ignore;
 }

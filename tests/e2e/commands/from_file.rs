@@ -141,6 +141,7 @@ fn services_exits_5_and_says_why_when_something_is_not_served() -> Result<()> {
 
 /// With a cap on its memory and its time, so that what is not linear is killed.
 #[test]
+#[ignore = "slow, so only `cargo xtask test --full` runs it"]
 fn the_largest_files_are_read_in_linear_time_and_memory() -> Result<()> {
     in_lab(|lab| {
         let path = lab.sandbox.directory.join("large.json");

@@ -29,6 +29,7 @@ pub fn add_kube_proxy_by_kubeadm(lab: &Lab) -> Result<()> {
 }
 
 #[test]
+#[ignore = "slow, so only `cargo xtask test --full` runs it"]
 fn it_runs_as_kubeadms_daemon_set_would_and_follows_a_rotating_token() -> Result<()> {
     in_own_lab(|lab| {
         add_kube_proxy_by_kubeadm(lab)?;

@@ -34,7 +34,7 @@ fn the_unit_is_ready_only_once_it_serves_and_restarts_lose_no_connection() -> Re
             is("ActiveState=activating").and(is("NRestarts=0"))
         })?;
         lab[Control].nft("delete table inet cut")?;
-        eventually("readiness", LONG, || is("ActiveState=active\n"))?;
+        eventually("readiness", LONG, || is("ActiveState=active"))?;
         println!("  ok      it is ready once it has heard from the API server, and not before");
 
         let node = Pod { lab, address: (NodeA.address(V4), RELAY_PORT).into() };
@@ -63,7 +63,7 @@ fn the_unit_is_ready_only_once_it_serves_and_restarts_lose_no_connection() -> Re
         })?;
         under_traffic("a stopped agent", round, || {
             guest.sh("kill -STOP $(pidof socklb)")?;
-            eventually("the watchdog", LONG, || is("NRestarts=1").and(is("ActiveState=active\n")))?;
+            eventually("the watchdog", LONG, || is("NRestarts=1").and(is("ActiveState=active")))?;
             follows(B1)
         })?;
         has(&guest.sh("journalctl -u socklb")?, "Watchdog timeout")

@@ -52,6 +52,16 @@ pub fn link_detach(link: BorrowedFd<'_>) -> io::Result<()> {
         .map(drop)
 }
 
+/// Empties a place in an array of maps. aya can only fill one.
+pub fn clear_place(holder: BorrowedFd<'_>, place: u32) -> io::Result<()> {
+    let fill = |attr: &mut bpf_attr| {
+        attr.__bindgen_anon_2.map_fd = raw(holder);
+        attr.__bindgen_anon_2.key = &raw const place as u64;
+    };
+    // SAFETY: an array's key is a `u32`, and this one outlives the call.
+    unsafe { bpf(bpf_cmd::BPF_MAP_DELETE_ELEM, fill) }.0.map(drop)
+}
+
 /// A query: aya's `LinkInfo` does not say what a link is attached to.
 pub fn link_info(link: BorrowedFd<'_>) -> io::Result<bpf_link_info> {
     // SAFETY: it is all integers, and with its pointers zero the kernel writes nowhere else.
