@@ -112,7 +112,7 @@ fn a_kernel_nfs_mount_follows_its_server_to_another_pod() -> Result<()> {
         // The kernel's workers make its sockets, so the hooks must be on the guest's own root.
         let _agent = lab.start_agent(NodeA, &["--cgroup-root=/proc/1/root/sys/fs/cgroup"])?;
         let doctor = String::from_utf8(lab.socklb(NodeA)?.arg("doctor").output()?.stdout)?;
-        has(&doctor, "follows its server's pod")?;
+        has(&doctor, "lets a mount follow its server's pod")?;
 
         let server = storage.frontend(V4);
         let options = format!(

@@ -55,7 +55,7 @@ fn a_service_gets_the_api_servers_defaults() {
     let service: Service = usable(service_with(json!({
         "clusterIP": "10.96.0.9",
         "sessionAffinity": "ClientIP",
-        "ports": [{"port": 80}, {"port": 81, "protocol": "SCTP"}],
+        "ports": [{"port": 80}, {"port": 81, "protocol": "QUIC"}],
     })));
     assert_eq!(
         *service.ports,
