@@ -18,6 +18,10 @@ fn a_step_of_the_wall_clock_raises_no_alarm() -> Result<()> {
         let web = service(lab, "web", &[B1])?;
         let agent = lab.start_agent(NodeA, &["--health-timeout=20s"])?;
         await_node(lab, None, false)?;
+        // Under emulation, the start itself can take longer than that.
+        let alarms = || events(lab, "ServiceProxyUnavailable").map(|all| all.len());
+        throughout("health", seconds(2), || agent.expect_health(GREEN))?;
+        let at_start = alarms()?;
         for (step, backend) in [(86_400, B2), (-86_400, A2)] {
             clock_settime(
                 ClockId::CLOCK_REALTIME,
@@ -28,7 +32,7 @@ fn a_step_of_the_wall_clock_raises_no_alarm() -> Result<()> {
             reaches(lab, &web, &[backend])?;
             await_node(lab, None, false)?;
         }
-        ensure!(events(lab, "ServiceProxyUnavailable")?.is_empty());
+        ensure!(alarms()? == at_start, "the steps raised an alarm");
         Ok(())
     })
 }
