@@ -9,6 +9,8 @@ use core::{
 
 use zerocopy::{FromBytes, Immutable, IntoBytes, transmute};
 
+use crate::forwarding::NodeId;
+
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub enum Family {
     V4,
@@ -141,24 +143,43 @@ impl AddressRange {
     }
 }
 
-/// An address and port.
-#[derive(Clone, Copy, PartialEq, Eq, Hash, FromBytes, Immutable, IntoBytes)]
+/// An address and port. Comparisons and hashes ignore `node`.
+#[derive(Clone, Copy, Eq, FromBytes, Immutable, IntoBytes)]
 #[repr(C)]
 pub struct SocketAddress {
     pub address: Address,
     pub port: u16,
     _pad16: u16,
-    _pad32: u32,
+    /// Only for a backend in a run.
+    pub node: NodeId,
 }
 
 impl SocketAddress {
     #[inline(always)]
     pub const fn new(address: Address, port: u16) -> Self {
-        Self { address, port, _pad16: 0, _pad32: 0 }
+        Self { address, port, _pad16: 0, node: NodeId::UNSAID }
+    }
+
+    #[inline(always)]
+    pub const fn on(self, node: NodeId) -> Self {
+        Self { node, ..self }
     }
 
     pub fn socket_addr(&self) -> SocketAddr {
         SocketAddr::new(self.address.ip(), self.port)
+    }
+}
+
+impl PartialEq for SocketAddress {
+    #[inline(always)]
+    fn eq(&self, other: &Self) -> bool {
+        self.address == other.address && self.port == other.port
+    }
+}
+
+impl Hash for SocketAddress {
+    fn hash<H: Hasher>(&self, state: &mut H) {
+        (self.address, self.port).hash(state);
     }
 }
 

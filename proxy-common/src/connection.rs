@@ -213,6 +213,50 @@ impl Connection {
         self.expires = now.wrapping_add(timeouts[timeout]);
     }
 
+    /// For a flow whose replies take another way. It counts as answered.
+    #[inline(always)]
+    pub fn track_udp_one_way(&mut self, now: u32, timeouts: &Timeouts) {
+        let is_stream = now.wrapping_sub(self.opened) >= STREAM_AGE;
+        let timeout = if is_stream { Timeout::UdpStream } else { Timeout::Udp };
+        self.expires = now.wrapping_add(timeouts[timeout]);
+    }
+
+    /// The same for TCP. Returns whether `segment` completes the handshake. The flow is never assured,
+    /// since a client can forge all of that without hearing the backend.
+    #[inline(always)]
+    pub fn track_tcp_one_way(&mut self, segment: &Segment, now: u32, timeouts: &Timeouts) -> bool {
+        let (is_first, client) = (self.client.has_sent == 0, &mut self.client);
+        let is_next = is_first || is_near(segment.sequence, client.sent);
+        if segment.flags & Segment::RST != 0 {
+            if is_first || segment.sequence == client.sent {
+                (self.phase, self.expires) =
+                    (Phase::CLOSE, now.wrapping_add(timeouts[Timeout::Close]));
+            }
+            return false;
+        }
+        if segment.flags & Segment::SYN != 0 && !is_first {
+            return false;
+        }
+        if is_first || !is_next || is_after(segment.end, client.sent) {
+            (client.sent, client.has_sent) = (segment.end, 1);
+        }
+        let completes = self.phase == Phase::SYN_SENT && !is_first && is_next;
+        self.backend.has_sent |= u8::from(completes);
+        // Whether the backend has closed too is never seen, so the client's FIN is the end.
+        if segment.flags & Segment::FIN != 0 && is_next {
+            self.phase = Phase::TIME_WAIT;
+        } else if completes || self.phase == Phase::CLOSE {
+            self.phase = Phase::ESTABLISHED;
+        }
+        let is_picked_up = self.phase == Phase::ESTABLISHED && self.backend.has_sent == 0;
+        let lifetime = match is_picked_up {
+            true => timeouts[Timeout::Unacknowledged],
+            false => self.phase.lifetime(timeouts),
+        };
+        self.expires = now.wrapping_add(lifetime);
+        completes
+    }
+
     /// Whether `segment` leaves the phase as it is, so that no lock is needed.
     #[inline(always)]
     pub fn is_routine(&self, segment: &Segment) -> bool {

@@ -22,10 +22,20 @@ pub enum Counter {
     Reordered,
     /// A backend was chosen that outlier detection has no room to observe.
     Unobserved,
+    /// A new flow passes by the node's stack, in both directions.
+    Direct,
+    /// A new flow is wrapped for its backend's node.
+    Wrapped,
+    /// A client has completed the handshake of such a flow, so it hears that node.
+    WrappedAnswered,
+    /// A handshake failed wrapped, and then succeeded unwrapped.
+    WrappedUnanswered,
+    /// A new flow has come wrapped from another node.
+    Unwrapped,
 }
 
 impl Counter {
-    pub const ALL: [Self; 9] = [
+    pub const ALL: [Self; 14] = [
         Self::Translated,
         Self::Refused,
         Self::Dropped,
@@ -35,6 +45,11 @@ impl Counter {
         Self::Bypassed,
         Self::Reordered,
         Self::Unobserved,
+        Self::Direct,
+        Self::Wrapped,
+        Self::WrappedAnswered,
+        Self::WrappedUnanswered,
+        Self::Unwrapped,
     ];
     /// The array's size. Each [`Attempt`](crate::Attempt) has places in its second half.
     pub const SLOTS: usize = 64;
@@ -50,6 +65,11 @@ impl Counter {
             Self::Bypassed => "bypassed",
             Self::Reordered => "reordered",
             Self::Unobserved => "unobserved",
+            Self::Direct => "direct",
+            Self::Wrapped => "wrapped",
+            Self::WrappedAnswered => "wrapped_answered",
+            Self::WrappedUnanswered => "wrapped_unanswered",
+            Self::Unwrapped => "unwrapped",
         }
     }
 }

@@ -100,6 +100,7 @@ pub struct Flow {
     pub client: Address,
     pub frontend: Address,
     pub backend: Address,
+    /// For a [wrapped](Self::WRAPPED) flow, the backend's node.
     pub masquerade: Address,
     /// Its frontend's [`Set::service_port`](crate::Set::service_port), or 0 if that is not known.
     pub service_port: u64,
@@ -111,16 +112,16 @@ pub struct Flow {
     pub masquerade_port: u16,
     /// 0 in a free slot.
     pub protocol: u8,
-    /// One of the `Flow` constants.
+    /// [`Self::OUTSIDE`] or one of the five after it.
     pub kind: u8,
     /// 1 once `masquerade` and its port are settled.
     pub masqueraded: u8,
-    /// How its packets reach the backend. 0, the only way so far, is through the node's stack.
+    /// How its packets reach the backend: [`Self::BY_STACK`] or one of the three after it.
     pub forwarding: u8,
     /// 1 once its SYN has been sent again.
     pub has_timed_out: u8,
-    /// 1 if its SYN first went to another backend.
-    pub has_moved: u8,
+    /// 0, or if its SYN first went another way, [`Self::TRIED_OTHER`] or [`Self::TRIED_WRAPPED`].
+    pub first_try: u8,
     /// For UDP, the generation in which the backend was last known to serve.
     pub generation: u32,
     /// The device that the client's first packet came in by.
@@ -143,6 +144,19 @@ impl Flow {
     /// is not taken for a stray.
     pub const NETFILTERS: u8 = 6;
 
+    pub const BY_STACK: u8 = 0;
+    /// From one device to the next, in both directions.
+    pub const DIRECT: u8 = 1;
+    /// To the backend's node, which answers the client. No reply comes by here.
+    pub const WRAPPED: u8 = 2;
+    /// Through the stack to a backend on this node. Its requests may also come wrapped.
+    pub const DSR_END: u8 = 3;
+
+    /// To another backend.
+    pub const TRIED_OTHER: u8 = 1;
+    /// Wrapped, to the same one.
+    pub const TRIED_WRAPPED: u8 = 2;
+
     /// A flow that leaves `packet` as it is, until its backend and ports are chosen.
     #[inline(always)]
     pub fn untranslated(packet: &Tuple, kind: u8, state: Connection) -> Self {
@@ -160,9 +174,9 @@ impl Flow {
             protocol: packet.protocol as u8,
             kind,
             masqueraded: 0,
-            forwarding: 0,
+            forwarding: Self::BY_STACK,
             has_timed_out: 0,
-            has_moved: 0,
+            first_try: 0,
             generation: 0,
             arrival: 0,
             state,

@@ -79,7 +79,7 @@ impl FlowV1 {
             masqueraded: self.masqueraded,
             forwarding: 0,
             has_timed_out: 0,
-            has_moved: 0,
+            first_try: 0,
             generation: self.proof,
             arrival: self.arrival,
             state,

@@ -27,7 +27,7 @@ fn field_size<T, F>(_: fn(&T) -> &F) -> usize {
 fn the_service_tables_keep_layout_1() {
     assert_eq!(LAYOUT_VERSION, 1);
     assert_layout!(Address, 16, { octets: 0..16 });
-    assert_layout!(Backend, 24, { address: 0..16, port: 16..18 });
+    assert_layout!(Backend, 24, { address: 0..16, port: 16..18, node: 20..24 });
     assert_layout!(Frontend, 24, { address: 0..16, port: 16..18, protocol: 18..20, node_port: 20..24 });
     assert_layout!(Run, 8, { offset: 0..4, count: 4..8 });
     assert_layout!(Policy, 8, { affinity_seconds: 0..4, local: 4..6, served_somewhere: 6..8 });
@@ -53,11 +53,17 @@ fn the_node_tables_keep_layout_1() {
     assert_eq!([I::ETHERNET, I::POD, I::HOST_SOCKETS_ONLY, I::CLOSED, I::MINOR], [1, 2, 4, 8, 16]);
     assert_eq!([I::SUBNETS, I::NOT_LOCAL], [32, 64]);
     assert_layout!(SubnetKey, 24, { device: 0..8, address: 8..24 });
-    assert_layout!(NatSettings, 192, {
+    assert_layout!(NatSettings, 200, {
         timeouts: 0..56, pod_ranges: 56..120, service_spans: 120..184, masquerade_all: 184..186,
         outlier_detection: 186..188, host_sockets_only: 188..190, paths_by_pod: 190..192,
+        balance: 192..193, forwarding: 193..194, node_seed: 196..200,
     });
-    assert_layout!(ServiceOptions, 8, { path: 0..1, outlier_detection: 1..2 });
+    assert_layout!(ServiceOptions, 8, { path: 0..1, outlier_detection: 1..2, balance: 2..3, by_stack: 3..4 });
+    assert_layout!(NodeKey, 8, { node: 0..4, is_v4: 4..8 });
+    assert_layout!(DsrTrials, 8, { strikes: 0..4, tried: 4..8 });
+    assert_eq!([NodeId::UNSAID, NodeId::HERE, NodeId::NOWHERE].map(|it| it.0), [0, 1, 2]);
+    assert_eq!(Balance::ALL.map(|it| it as u8), [1, 2, 3]);
+    assert_eq!((Forwarding::ALL.map(|it| it as u8), Forwarding::DSR_PORT), ([0, 1, 2], 7483));
     assert_eq!((Interface::NODE, HealthPort::NOT_IN_FAMILY), (0, -1));
 }
 
@@ -90,7 +96,7 @@ fn the_flow_table_keeps_version_2() {
         client: 0..16, frontend: 16..32, backend: 32..48, masquerade: 48..64, service_port: 64..72,
         client_port: 72..74, frontend_port: 74..76, backend_port: 76..78, inner_port: 78..80,
         masquerade_port: 80..82, protocol: 82..83, kind: 83..84, masqueraded: 84..85,
-        forwarding: 85..86, has_timed_out: 86..87, has_moved: 87..88, generation: 88..92, arrival: 92..96, state: 96..152,
+        forwarding: 85..86, has_timed_out: 86..87, first_try: 87..88, generation: 88..92, arrival: 92..96, state: 96..152,
     });
     assert_layout!(Connection, 56, {
         expires: 0..4, opened: 4..8, client: 8..28, backend: 28..48, phase: 48..49, is_assured: 49..50,
@@ -106,6 +112,8 @@ fn the_flow_table_keeps_version_2() {
     });
     assert_layout!(Chore, 184, { task: 16..20, first: 20..24, tallies: 24..32, flow: 32..184 });
     assert_eq!([Flow::MASQUERADED, Flow::NETFILTERS], [5, 6]);
+    assert_eq!([Flow::BY_STACK, Flow::DIRECT, Flow::WRAPPED, Flow::DSR_END], [0, 1, 2, 3]);
+    assert_eq!([Flow::TRIED_OTHER, Flow::TRIED_WRAPPED], [1, 2]);
     type P = Phase;
     let opening = [P::SYN_SENT, P::SYN_RECEIVED, P::ESTABLISHED];
     let closing = [P::FIN_WAIT, P::CLOSE_WAIT, P::LAST_ACK, P::TIME_WAIT, P::CLOSE];
@@ -207,4 +215,25 @@ fn a_flows_prefilter_bucket_and_its_egress_key_never_change() {
     assert_eq!(four.key(Direction::Egress), Tuple { direction: 2, ..four.reversed() });
     let tied = tuple("10.0.1.0:53", "10.0.0.2:53", Protocol::Udp);
     assert_eq!(tied.key(Direction::Egress), Tuple { direction: 2, ..tied.reversed() });
+}
+
+#[test]
+fn the_backend_that_a_client_hashes_to_never_changes() {
+    let four = tuple("192.0.2.7:40000", "10.96.0.1:443", Protocol::Tcp);
+    let six = tuple("[2001:db8::7]:5353", "[fd00:244:1::b]:53", Protocol::Udp);
+    let run: [Backend; 5000] = core::array::from_fn(|position| {
+        Backend::new(Address::v4((0x0af4_0000 + position as u32).into()), 8080)
+    });
+    for (client, hash, positions) in [
+        (ClientHash::of_source(&four.source), 0x12ba_9aeb_2a93_9f8c, [6, 24, 553]),
+        (ClientHash::of_flow(&four.source, 40_000), 0x3219_632e_1732_e574, [1, 77, 1219]),
+        (ClientHash::of_source(&six.source), 0xeac6_cf5d_d4e1_0faa, [8, 72, 4712]),
+        (ClientHash::of_namespace(7, 4097), 0xec14_c022_f7ed_e92e, [0, 15, 4837]),
+    ] {
+        assert_eq!(client, ClientHash(hash));
+        let picked = [10, 100, 5000].map(|count| client.pick(&run[..count]));
+        assert_eq!(picked, positions.map(|position| run.get(position)));
+    }
+    let bid = ClientHash::of_source(&six.source).bid(&Backend::new(six.destination, 53), 5);
+    assert_eq!(bid, 0xac6a_357a_0700_0005);
 }

@@ -8,12 +8,14 @@ mod address;
 mod affinity;
 mod association;
 mod backend_stats;
+mod balance;
 mod connection;
 mod counter;
 pub mod crc32c;
 mod flow;
 mod flow_table;
 mod flow_v1;
+mod forwarding;
 #[cfg(test)]
 mod golden;
 mod node;
@@ -33,6 +35,7 @@ pub use address::{Address, AddressRange, Family, SocketAddress};
 pub use affinity::{Affinity, AffinityKey};
 pub use association::Chunk;
 pub use backend_stats::{Attempt, BackendKey, BackendStats, Clients, OutlierDetection, PortBit};
+pub use balance::{Balance, ClientHash};
 pub use connection::{Connection, Phase, Segment, Sender, Side};
 pub use counter::Counter;
 pub use flow::{Direction, Flow, FlowKey, FragmentKey, FragmentRoute, Leg, Tuple};
@@ -40,6 +43,7 @@ pub use flow_table::{
     Chore, FlowControl, FlowPage, FlowSlot, Handover, SlotId, TableShape, Tally, Task,
 };
 pub use flow_v1::FlowV1;
+pub use forwarding::{DsrTrials, Forwarding, NodeId, NodeKey};
 pub use node::{HealthPort, Interface, NatSettings, SubnetKey};
 pub use path::{Path, PodKey, PodRecord, ServiceOptions, Sighting};
 pub use prefilter::{FlowBucket, FrontendBit};

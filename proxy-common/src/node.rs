@@ -49,6 +49,13 @@ impl Interface {
         self.flags & flag != 0
     }
 
+    /// Whether packets may pass by the stack from it or to it. A bridge's port has no routes of its
+    /// own, and the kernel resolves a neighbour only for a frame that has an Ethernet header.
+    #[inline(always)]
+    pub fn can_forward(&self, index: u32) -> bool {
+        self.flags & (Self::ETHERNET | Self::POD) == Self::ETHERNET && self.owner == index
+    }
+
     /// The masquerade port that stands for a client's. One client's ports then clash neither with
     /// each other nor with its own direct connections, and come round again no sooner than its own.
     #[inline(always)]
@@ -97,6 +104,13 @@ pub struct NatSettings {
     pub host_sockets_only: u16,
     /// 1 if that is only the default, which `pods` and `service_options` override.
     pub paths_by_pod: u16,
+    /// A [`Balance`](crate::Balance), for Services that ask for none.
+    pub balance: u8,
+    /// A [`Forwarding`](crate::Forwarding).
+    pub forwarding: u8,
+    pub _pad: u16,
+    /// A hash of the node's name.
+    pub node_seed: u32,
 }
 
 impl NatSettings {
@@ -128,6 +142,10 @@ impl Default for NatSettings {
             outlier_detection: 0,
             host_sockets_only: 0,
             paths_by_pod: 0,
+            balance: 0,
+            forwarding: 0,
+            _pad: 0,
+            node_seed: 0,
         }
     }
 }

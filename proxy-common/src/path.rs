@@ -96,5 +96,9 @@ pub struct ServiceOptions {
     pub path: u8,
     /// An [`OutlierDetection`](crate::OutlierDetection).
     pub outlier_detection: u8,
-    pub _pad: [u8; 6],
+    /// A [`Balance`](crate::Balance), or 0.
+    pub balance: u8,
+    /// 1 if its packets must cross the node's stack, whatever the node's mode.
+    pub by_stack: u8,
+    pub _pad: [u8; 4],
 }

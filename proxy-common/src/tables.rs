@@ -166,7 +166,7 @@ pub struct Set {
     pub eligible: Run,
     /// The same for other clients.
     pub outside: Run,
-    /// The backends that UDP may stay with. Empty for the other protocols.
+    /// The backends that UDP may stay with, and that a wrapped packet may name. Empty if there is neither.
     pub serving: Run,
     pub policy: Policy,
     /// A hash of the Service's name, and below it one of the port's name and protocol and the family.

@@ -77,10 +77,22 @@ pub enum Outcome {
     UnknownAddress,
     /// The backend has accepted it. This is counted, and not traced.
     Answered,
+    /// This and the next three stand for `Translated`, on other ways than the stack.
+    Direct,
+    Wrapped,
+    Unwrapped,
+    /// Its SYN was wrapped in vain, and is now sent again without that.
+    Retried,
+    /// It has no route to its backend's node, or is too big for that.
+    NotWrapped,
+    /// It came wrapped, and is for no backend on this node.
+    Misdelivered,
+    /// It is wrapped, but not by one of the cluster's nodes.
+    Forged,
 }
 
 impl Outcome {
-    pub const ALL: [Self; 19] = [
+    pub const ALL: [Self; 26] = [
         Self::Translated,
         Self::Refused,
         Self::NoBackend,
@@ -100,6 +112,13 @@ impl Outcome {
         Self::UnknownPort,
         Self::UnknownAddress,
         Self::Answered,
+        Self::Direct,
+        Self::Wrapped,
+        Self::Unwrapped,
+        Self::Retried,
+        Self::NotWrapped,
+        Self::Misdelivered,
+        Self::Forged,
     ];
 }
 
@@ -119,11 +138,18 @@ pub struct Decision {
 }
 
 impl Decision {
+    /// Whether a new connection has been given its backend.
+    #[inline(always)]
+    pub fn is_translation(&self) -> bool {
+        self.outcome == Outcome::Translated as u16
+            || (Outcome::Direct as u16..=Outcome::Retried as u16).contains(&self.outcome)
+    }
+
     /// Whether `backend` means anything.
     #[inline(always)]
     pub fn has_backend(&self) -> bool {
         self.outcome == Outcome::Translated as u16
-            || self.outcome == Outcome::Answered as u16
+            || (Outcome::Answered as u16..=Outcome::Retried as u16).contains(&self.outcome)
             || (Outcome::BackendRefused as u16..=Outcome::Reordered as u16).contains(&self.outcome)
     }
 }

@@ -47,6 +47,8 @@ impl Failure {
             FlowsFull | PortsExhausted | RewriteFailed | Contended | Reordered | Bypassed => {
                 Some(Self::Dropped)
             }
+            NotWrapped | Misdelivered | Forged => Some(Self::Dropped),
+            Direct | Wrapped | Unwrapped | Retried => None,
             Translated | Deferred | NotOpen | UnknownPort | UnknownAddress | Answered => None,
         }
     }

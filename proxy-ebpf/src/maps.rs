@@ -14,9 +14,10 @@ use aya_ebpf::{
     macros::btf_map,
 };
 use proxy_common::{
-    Address, Affinity, AffinityKey, Backend, ConnectedUdp, Counter, FragmentKey, FragmentRoute,
-    Frontend, FrontendBit, HealthPort, Host, Interface, NatSettings, OutlierDetection, Path, Peer,
-    PeerSlot, Policy, Routes, Run, ServiceOptions, Set, State, SubnetKey, Tuple,
+    Address, Affinity, AffinityKey, Backend, Balance, ConnectedUdp, Counter, DsrTrials,
+    FragmentKey, FragmentRoute, Frontend, FrontendBit, HealthPort, Host, Interface, NatSettings,
+    NodeId, NodeKey, OutlierDetection, Path, Peer, PeerSlot, Policy, Routes, Run, ServiceOptions,
+    Set, State, SubnetKey, Tuple,
 };
 use zerocopy::{FromZeros as _, transmute};
 
@@ -54,6 +55,13 @@ static nat_settings: Array<NatSettings, 1> = Array::new();
 static health_ports: HashMap<u32, HealthPort, 1, ON_DEMAND> = HashMap::new();
 #[btf_map]
 static service_options: HashMap<u64, ServiceOptions, 1, ON_DEMAND> = HashMap::new();
+#[btf_map]
+static dsr_nodes: HashMap<NodeKey, Address, 1, ON_DEMAND> = HashMap::new();
+/// Every node's, whatever its mode. The value is [`NodeId::HERE`] for this one's.
+#[btf_map]
+static node_addresses: HashMap<Address, NodeId, 1, ON_DEMAND> = HashMap::new();
+#[btf_map]
+pub static dsr_trials: HashMap<Address, DsrTrials, 1, ON_DEMAND> = HashMap::new();
 
 #[btf_map]
 pub static fragments: LruHashMap<FragmentKey, FragmentRoute, 8192> = LruHashMap::new();
@@ -150,17 +158,35 @@ impl SharedSet {
     /// What its Service's annotation asks for.
     #[inline(always)]
     pub fn wanted_path(self) -> Option<Path> {
-        // SAFETY: the memory stays valid, and one byte of it is read.
-        Path::from_code(unsafe { service_options.get(Set::service(self.service_port())) }?.path)
+        Path::from_code(options(self.service_port())?.path)
+    }
+
+    /// A [`Balance`]: its Service's, or else the node's. Any other number means at random.
+    #[inline(always)]
+    pub fn balance(self) -> u8 {
+        match options(self.service_port()).map_or(0, |it| it.balance) {
+            0 => settings().map_or(0, |it| it.balance),
+            own => own,
+        }
+    }
+
+    #[inline(always)]
+    pub fn is_hashed(self) -> bool {
+        self.balance() > Balance::Random as u8
+    }
+
+    /// Whether its frontend has direct server return.
+    #[inline(always)]
+    pub fn is_dsr(self) -> bool {
+        let run = self.outside();
+        run.count != 0 && backend(run, 0).is_some_and(|first| first.node != NodeId::UNSAID)
     }
 
     /// Whether neither the node nor its Service has opted out of ejection.
     #[inline(always)]
     pub fn may_eject(self) -> bool {
         const EJECT: u8 = OutlierDetection::Eject as u8;
-        // SAFETY: as in `wanted_path`.
-        let options = unsafe { service_options.get(Set::service(self.service_port())) };
-        options.is_none_or(|it| it.outlier_detection == EJECT)
+        options(self.service_port()).is_none_or(|it| it.outlier_detection == EJECT)
             && settings().is_some_and(|it| it.outlier_detection == EJECT.into())
     }
 
@@ -169,6 +195,26 @@ impl SharedSet {
         // SAFETY: the offset is that of an aligned 64-bit field. Volatile keeps it one load.
         unsafe { self.0.byte_add(offset).cast().read_volatile() }
     }
+}
+
+/// What the annotations of a [`Set::service_port`]'s Service ask for.
+#[inline(always)]
+pub fn options(service_port: u64) -> Option<&'static ServiceOptions> {
+    // SAFETY: the memory stays valid, and each byte makes sense alone.
+    unsafe { service_options.get(Set::service(service_port)) }
+}
+
+/// The address of a node that unwraps, or of this one.
+#[inline(always)]
+pub fn dsr_address(node: NodeId, like: &Address) -> Option<&'static Address> {
+    // SAFETY: the memory stays valid. A packet that is sent to the wrong node is dropped there.
+    unsafe { dsr_nodes.get(NodeKey::new(node, like)) }
+}
+
+#[inline(always)]
+pub fn node_at(address: &Address) -> Option<NodeId> {
+    // SAFETY: the memory stays valid, and one word of it is read.
+    unsafe { node_addresses.get(address) }.copied()
 }
 
 /// The index of a frontend's set, or one that no array has. Global, so that it is verified once.

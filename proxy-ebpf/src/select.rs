@@ -4,7 +4,10 @@ use aya_ebpf::{
     bindings::{BPF_ANY, BPF_NOEXIST},
     helpers::generated::bpf_get_prandom_u32,
 };
-use proxy_common::{Address, Affinity, AffinityKey, Backend, Counter, Run, SocketAddress};
+use proxy_common::{
+    Address, Affinity, AffinityKey, Backend, Balance, ClientHash, Counter, NodeId, Run,
+    SocketAddress,
+};
 use zerocopy::transmute;
 
 use crate::{
@@ -17,24 +20,42 @@ use crate::{
 #[derive(Clone, Copy)]
 pub enum Client {
     Namespace(u64),
-    Address(Address),
+    Address(Address, u16),
 }
 
-/// Picks one of `eligible`, which is a run of `set`. `client` is called only under affinity.
+/// The verifier walks one block of a window, and not all of it.
+const BLOCK: u32 = 16;
+
+/// Picks one of `eligible`, which is a run of `set`. `client` is called only under affinity or a hash.
 #[inline(always)]
 pub fn choose(
     set: SharedSet,
     eligible: Run,
     client: impl Fn() -> Client,
 ) -> Option<&'static Backend> {
-    let fresh = at_random(eligible)?;
+    let balance = set.balance();
+    let fresh = match (balance > Balance::Random as u8).then(&client) {
+        Some(Client::Namespace(cookie)) if balance == Balance::SourceHash as u8 => {
+            let seed = maps::settings().map_or(0, |it| it.node_seed);
+            by_hash(eligible, ClientHash::of_namespace(seed, cookie))
+        }
+        Some(Client::Address(address, port)) => {
+            let hash = match balance == Balance::SourceHash as u8 {
+                true => ClientHash::of_source(&address),
+                false => ClientHash::of_flow(&address, port),
+            };
+            by_hash(eligible, hash)
+        }
+        // A socket has no port to hash, and no other node will choose for it.
+        Some(Client::Namespace(_)) | None => at_random(eligible),
+    }?;
     let seconds = u64::from(set.policy().affinity_seconds);
     if seconds == 0 {
         return Some(fresh);
     }
     let (address, netns_cookie) = match client() {
         Client::Namespace(cookie) => (Address::ANY_V6, cookie),
-        Client::Address(address) => (address, 0),
+        Client::Address(address, _) => (address, 0),
     };
     let key = AffinityKey { address, netns_cookie, service_port: set.service_port() };
     Some(with_affinity(&key, eligible, seconds * NANOSECONDS, fresh))
@@ -55,6 +76,14 @@ fn at_random(run: Run) -> Option<&'static Backend> {
     maps::backend(run, random_below(run.count))
 }
 
+#[inline(always)]
+fn by_hash(run: Run, client: ClientHash) -> Option<&'static Backend> {
+    if run.count == 0 {
+        return None;
+    }
+    maps::backend(run, ClientHash::position_of(socklb_rendezvous(transmute!(run), client.0)))
+}
+
 /// Any of `run` but `avoided`, each as likely. `None` if there is no other.
 #[inline(always)]
 pub fn other_than(run: Run, avoided: &Backend) -> Option<&'static Backend> {
@@ -73,7 +102,7 @@ fn with_affinity(
     fresh: &'static Backend,
 ) -> &'static Backend {
     let now = clock::nanoseconds();
-    let first = Affinity { backend: words::copy(fresh), used_ns: now };
+    let first = Affinity { backend: words::copy(fresh).on(NodeId::UNSAID), used_ns: now };
     let mut entry = maps::affinity.get_ptr_mut(key);
     if entry.is_none() {
         // Of a client's simultaneous first connections, one inserts and the rest follow it.
@@ -98,7 +127,7 @@ fn with_affinity(
 }
 
 #[inline(always)]
-fn find(run: Run, wanted: &Backend) -> Option<&'static Backend> {
+pub fn find(run: Run, wanted: &Backend) -> Option<&'static Backend> {
     floor(run, wanted).filter(|found| *found == wanted)
 }
 
@@ -143,4 +172,32 @@ extern "C" fn socklb_search(run: u64, high: u64, low: u64, port: u64) -> u64 {
         run.count -= half;
     }
     run.offset.into()
+}
+
+/// The highest bid in the client's window, as [`ClientHash::pick`] finds it.
+#[unsafe(no_mangle)]
+#[inline(never)]
+extern "C" fn socklb_rendezvous(run: u64, client: u64) -> u64 {
+    let (Run { count, .. }, mut best) = (transmute!(run), 0);
+    for block in 0..ClientHash::WINDOW / BLOCK {
+        if block * BLOCK >= count {
+            break;
+        }
+        best = best.max(socklb_best_bid(run, client, (block * BLOCK).into()));
+    }
+    best
+}
+
+#[unsafe(no_mangle)]
+#[inline(never)]
+extern "C" fn socklb_best_bid(run: u64, client: u64, first: u64) -> u64 {
+    let (run, client, mut best): (Run, _, _) = (transmute!(run), ClientHash(client), 0);
+    for step in (0..BLOCK).map(|step| (first as u32).wrapping_add(step)) {
+        let position = client.position(step, run.count);
+        let Some(backend) = maps::backend(run, position).filter(|_| step < run.count) else {
+            break;
+        };
+        best = best.max(client.bid(backend, position));
+    }
+    best
 }

@@ -171,6 +171,12 @@ impl Lab {
             .try_for_each(|node| self.api.create("/api/v1/nodes", &objects::node(node)).map(drop))
     }
 
+    /// Node-c, which has no pods, for the routed pod network.
+    pub fn add_third_node(&self) -> Result<()> {
+        self.network.add_third_node(&self.sandbox)?;
+        self.api.create("/api/v1/nodes", &objects::node(Place::NodeC)).map(drop)
+    }
+
     fn await_network(&self) -> Result<()> {
         for (family, to) in
             Family::BOTH.into_iter().flat_map(|family| Place::PODS.map(|to| (family, to)))

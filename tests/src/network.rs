@@ -6,12 +6,14 @@
 //!   node-a .11     node-b .12     outside .100
 //!    a1    a2       b1    b2      (10.244.N.0/24 and fd00:244:N::/64)
 //! ```
+//!
+//! A test may add node-c, at .13, which has no pods.
 
 use std::{
     fmt,
     net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr},
     ops::Index,
-    sync::Arc,
+    sync::{Arc, OnceLock},
 };
 
 use anyhow::Result;
@@ -52,7 +54,7 @@ impl Family {
     }
 
     pub(crate) fn in_pod_range(self, node: Place, host: u8) -> IpAddr {
-        let node = if node == Place::NodeA { 1 } else { 2 };
+        let node = node.host_number() - Place::NodeA.host_number() + 1;
         let v6 = Ipv6Addr::new(0xfd00, 0x244, node.into(), 0, 0, 0, 0, host.into());
         self.pick(Ipv4Addr::new(10, 244, node, host).into(), v6.into())
     }
@@ -80,6 +82,8 @@ pub enum Place {
     A2,
     B1,
     B2,
+    /// Only after [`Lab::add_third_node`](crate::Lab::add_third_node), and in none of the lists below.
+    NodeC,
 }
 
 impl Place {
@@ -97,7 +101,7 @@ impl Place {
     pub const PODS: [Self; 4] = [Self::A1, Self::A2, Self::B1, Self::B2];
 
     pub fn name(self) -> &'static str {
-        ["control", "node-a", "node-b", "outside", "a1", "a2", "b1", "b2"][self as usize]
+        ["control", "node-a", "node-b", "outside", "a1", "a2", "b1", "b2", "node-c"][self as usize]
     }
 
     /// The node that it is, or runs on.
@@ -105,8 +109,13 @@ impl Place {
         match self {
             Self::NodeA | Self::A1 | Self::A2 => Some(Self::NodeA),
             Self::NodeB | Self::B1 | Self::B2 => Some(Self::NodeB),
+            Self::NodeC => Some(Self::NodeC),
             Self::Control | Self::Outside => None,
         }
+    }
+
+    pub fn is_node(self) -> bool {
+        self.node() == Some(self)
     }
 
     pub fn address(self, family: Family) -> IpAddr {
@@ -122,7 +131,7 @@ impl Place {
     }
 
     pub(crate) fn host_number(self) -> u8 {
-        [1, 11, 12, 100, 11, 12, 11, 12][self as usize]
+        [1, 11, 12, 100, 11, 12, 11, 12, 13][self as usize]
     }
 }
 
@@ -132,23 +141,25 @@ impl fmt::Display for Place {
     }
 }
 
-/// In the order of [`Place::ALL`].
-pub(crate) struct Network(Vec<Arc<Host>>);
+pub(crate) struct Network {
+    /// In the order of [`Place::ALL`].
+    hosts: Vec<Arc<Host>>,
+    third_node: OnceLock<Arc<Host>>,
+    /// The last number of the bridge's addresses.
+    gateway: u8,
+}
 
 impl Index<Place> for Network {
     type Output = Host;
 
     fn index(&self, place: Place) -> &Host {
-        &self.0[place as usize]
+        self.hosts.get(place as usize).or(self.third_node.get()).expect("node-c has not been added")
     }
 }
 
 pub(crate) fn host(sandbox: &Sandbox, place: Place) -> Result<Arc<Host>> {
     let parent = place.node().filter(|&node| node != place).map_or("", Place::name);
-    let host = Host::create(
-        &sandbox.cgroup.join(parent).join(place.name()),
-        Place::NODES.contains(&place),
-    )?;
+    let host = Host::create(&sandbox.cgroup.join(parent).join(place.name()), place.is_node())?;
     // Duplicate address detection would hold up IPv6 for a second or two.
     host.sysctl(&[("ipv6/conf/all/accept_dad", "0"), ("ipv6/conf/default/accept_dad", "0")])?;
     Ok(Arc::new(host))
@@ -165,40 +176,47 @@ impl Network {
         let create = |place| {
             if place == Place::Control { Ok(control.clone()) } else { host(sandbox, place) }
         };
-        let network = Self(Place::ALL.into_iter().map(create).collect::<Result<_>>()?);
-        network.build_underlay(if is_elsewhere { 2 } else { Place::Control.host_number() })?;
+        let network = Self {
+            hosts: Place::ALL.into_iter().map(create).collect::<Result<_>>()?,
+            third_node: OnceLock::new(),
+            gateway: if is_elsewhere { 2 } else { Place::Control.host_number() },
+        };
+        network.build_underlay()?;
         Place::NODES.into_iter().try_for_each(|node| pods.build(&network, node))?;
         Ok(network)
     }
 
-    fn build_underlay(&self, number: u8) -> Result<()> {
-        let on_underlay = |device: &str, number: u8| {
-            let addresses = Family::BOTH.map(|family| {
-                format!(
-                    "addr add {}/{} dev {device}\n",
-                    family.underlay(number),
-                    family.subnet_bits()
-                )
-            });
-            // Fixed, so that the outer lab's neighbour tables stay right from one guest lab to the next.
-            format!(
-                "link set lo up\nlink set {device} address 02:00:00:00:00:{number:02x} up\n{}",
-                addresses.concat()
-            )
-        };
+    /// With the routed pod network's routes to the others' pods.
+    pub fn add_third_node(&self, sandbox: &Sandbox) -> Result<()> {
+        let created = host(sandbox, Place::NodeC)?;
+        let node = self.third_node.get_or_init(|| created);
+        self.plug(Place::NodeC)?;
+        node.sysctl(&[("ipv4/ip_forward", "1"), ("ipv6/conf/all/forwarding", "1")])?;
+        let routes = Place::NODES.map(|other| {
+            Family::BOTH
+                .map(|it| format!("route add {} via {}\n", other.pod_range(it), other.address(it)))
+        });
+        node.ip(&routes.concat().concat())
+    }
+
+    fn plug(&self, place: Place) -> Result<()> {
+        let pid = self[place].pid();
+        self[Place::Control].ip(&format!("link add {place} type veth peer name eth0 netns {pid}\nlink set {place} master {BRIDGE} up"))?;
+        // The control host forwards nothing, so what no proxy translates ends there.
+        let routes =
+            Family::BOTH.map(|it| format!("route add default via {}\n", it.underlay(self.gateway)));
+        self[place].ip(&(on_underlay("eth0", place.host_number()) + &routes.concat()))
+    }
+
+    fn build_underlay(&self) -> Result<()> {
         self[Place::Control].ip(&format!(
             "link add {BRIDGE} type bridge mcast_snooping 0\n{}",
-            on_underlay(BRIDGE, number)
+            on_underlay(BRIDGE, self.gateway)
         ))?;
         guest::plug_uplink(&self[Place::Control])?;
-        for place in [Place::NodeA, Place::NodeB, Place::Outside] {
-            let pid = self[place].pid();
-            self[Place::Control].ip(&format!("link add {place} type veth peer name eth0 netns {pid}\nlink set {place} master {BRIDGE} up"))?;
-            // The control host forwards nothing, so what no proxy translates ends there.
-            let routes =
-                Family::BOTH.map(|it| format!("route add default via {}\n", it.underlay(number)));
-            self[place].ip(&(on_underlay("eth0", place.host_number()) + &routes.concat()))?;
-        }
+        [Place::NodeA, Place::NodeB, Place::Outside]
+            .into_iter()
+            .try_for_each(|it| self.plug(it))?;
         // As a load balancer would, the outside client sends external addresses to node-a.
         let routes = EXTERNAL_RANGES
             .split(',')
@@ -211,4 +229,15 @@ impl Network {
         ])?;
         self[Place::Outside].ip(&String::from_iter(routes))
     }
+}
+
+fn on_underlay(device: &str, number: u8) -> String {
+    let addresses = Family::BOTH.map(|family| {
+        format!("addr add {}/{} dev {device}\n", family.underlay(number), family.subnet_bits())
+    });
+    // Fixed, so that the outer lab's neighbour tables stay right from one guest lab to the next.
+    format!(
+        "link set lo up\nlink set {device} address 02:00:00:00:00:{number:02x} up\n{}",
+        addresses.concat()
+    )
 }

@@ -30,7 +30,7 @@ impl Lab {
 
     pub fn socklb_of(&self, build: Build, node: Place) -> Result<Command> {
         // Anywhere else, the agent would find the machine's own cgroups.
-        ensure!(Place::NODES.contains(&node), "socklb may run only on the lab's nodes");
+        ensure!(node.is_node(), "socklb may run only on the lab's nodes");
         Ok(self[node].command(build.binary()?))
     }
 

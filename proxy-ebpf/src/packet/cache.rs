@@ -4,7 +4,7 @@
 use aya_ebpf::helpers::generated::bpf_jiffies64;
 use proxy_common::Interface;
 
-use crate::{clock, maps, words};
+use crate::{clock, maps};
 
 const PLACES: usize = 32;
 
@@ -30,14 +30,14 @@ fn tick() -> u64 {
 
 impl Cache {
     #[inline(always)]
-    pub fn interface(&mut self, index: u32) -> Option<Interface> {
+    pub fn interface(&mut self, index: u32) -> Option<&Interface> {
         let (known, tick) = (&mut self.interfaces[index as usize % PLACES], tick() as u32);
         if (known.tick ^ tick) | (known.index ^ index) != 0 {
             known.index = Interface::NODE;
             maps::read_interface(index, &mut known.interface).then_some(())?;
             (known.tick, known.index) = (tick, index);
         }
-        Some(words::copy(&known.interface))
+        Some(&known.interface)
     }
 
     /// Of `CLOCK_MONOTONIC`.

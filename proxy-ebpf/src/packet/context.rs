@@ -1,9 +1,9 @@
 //! The per-CPU scratch space that a packet's steps share.
 
 use aya_ebpf::{btf_maps::PerCpuArray, macros::btf_map};
-use proxy_common::{Backend, Interface, Segment, Tuple};
+use proxy_common::{Address, Backend, Interface, NodeId, Segment, Tuple};
 
-use super::{cache::Cache, parse::Packet, skb::Route};
+use super::{cache::Cache, dsr::Tails, parse::Packet, skb::Route};
 
 /// All that is known about the packet in hand. It is in a map to spare the stack and the verifier.
 #[repr(C)]
@@ -18,12 +18,27 @@ pub struct PacketContext {
     pub device: u32,
     /// In seconds.
     pub now: u32,
-    /// The device that the packet should leave by instead, or 0.
+    /// The device that the packet should leave by instead, 0 for none, or [`Self::WRAP`].
     pub redirect: u32,
+    /// The [`Skb::stamp`](super::skb::Skb::stamp) of a packet that has just been redirected with
+    /// nothing left to do at egress, or 0.
+    pub finished: u64,
+    /// Whether `redirect` is the device of `route`, and the packet will be such a one.
+    pub is_final: bool,
+    /// It has come from another node in a wrapper, and must not be forwarded again.
+    pub is_unwrapped: bool,
+    /// The backend that its wrapper names or that its last flow had, or one with port 0.
+    pub named: Backend,
+    /// The node to wrap it for.
+    pub node: Address,
     /// For a new flow: its backend, its set's `service_port`, and its [`Flow::kind`](proxy_common::Flow::kind).
     pub backend: Backend,
     pub service_port: u64,
     pub kind: u8,
+    /// Also its `forwarding` and `first_try`, and where its backend is.
+    pub forwarding: u8,
+    pub first_try: u8,
+    pub place: NodeId,
     /// The backend that has not answered this SYN, or one with port 0.
     pub avoided: Backend,
     /// Where the last route that was looked up leads.
@@ -35,6 +50,11 @@ pub struct PacketContext {
     pub option_at: u32,
     pub refusals: Budget,
     pub cache: Cache,
+    pub tails: Tails,
+}
+
+impl PacketContext {
+    pub const WRAP: u32 = u32::MAX;
 }
 
 #[btf_map]

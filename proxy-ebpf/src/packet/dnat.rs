@@ -1,7 +1,7 @@
 //! Destination NAT: which packets start a flow, with which backend, and which may go on with theirs.
 
 use proxy_common::{
-    Backend, Counter, Direction, Flow, FlowKey, Interface, Leg, Outcome, Phase, Run, Tuple,
+    Backend, Counter, Direction, Flow, FlowKey, Interface, Leg, NodeId, Outcome, Phase, Run, Tuple,
 };
 
 use super::{
@@ -12,7 +12,7 @@ use super::{
         table::{self, Claim},
     },
     context::PacketContext,
-    handshake, ports, refuse, report,
+    dsr, forwarding, handshake, ports, refuse, report,
     skb::Skb,
     strays,
     wire::{ACK, FIN, RST, SYN},
@@ -57,10 +57,18 @@ pub fn keeps(flow: Handle, ctx: &mut PacketContext) -> bool {
     let is_settled = if ctx.packet.is_udp() {
         flow.get().generation == generation
     } else {
-        !ctx.packet.is_opening || flow.get().state.is_established()
+        flow.get().state.is_established()
     };
-    let is_kept = is_settled
-        || (!moves_on(flow, ctx) && revalidate(flow.get(), &ctx.packet.tuple, ctx, generation));
+    let is_kept = match (flow.get().forwarding, ctx.packet.may_open_flow()) {
+        (_, false) => true,
+        (way, true) if ctx.is_unwrapped && way != Flow::DSR_END => false,
+        (Flow::WRAPPED, true) => dsr::keeps(flow, generation),
+        (_, true) => {
+            is_settled
+                || (!moves_on(flow, ctx)
+                    && revalidate(flow.get(), &ctx.packet.tuple, ctx, generation))
+        }
+    };
     if !is_kept {
         flow.retire(expires);
     }
@@ -73,6 +81,7 @@ fn moves_on(flow: Handle, ctx: &mut PacketContext) -> bool {
     let moves = handshake::retried(flow, ctx).is_some_and(|set| eligible(set, ctx).count > 1);
     if moves {
         ctx.avoided = Backend::new(words::copy(&flow.get().backend), flow.get().backend_port);
+        ctx.first_try = Flow::TRIED_OTHER;
     }
     moves
 }
@@ -135,7 +144,10 @@ pub fn new_flow(skb: Skb, ctx: &mut PacketContext) -> Result<Handle, Action> {
     (flow.get().backend, flow.get().backend_port) =
         (words::copy(&ctx.backend.address), ctx.backend.port);
     (flow.get().service_port, flow.get().generation) = (ctx.service_port, generation);
-    flow.get().has_moved = (ctx.avoided.port != 0).into();
+    (flow.get().first_try, flow.get().forwarding) = (ctx.first_try, ctx.forwarding);
+    if ctx.forwarding == Flow::WRAPPED {
+        flow.get().masquerade = words::copy(&ctx.node);
+    }
     let has_port = claim_port(skb, flow, ctx);
     let is_open = has_port && flow.claim(FlowKey::Request, Claim::Urgent, ctx.now);
     if !is_open {
@@ -144,6 +156,7 @@ pub fn new_flow(skb: Skb, ctx: &mut PacketContext) -> Result<Handle, Action> {
     flow.release();
     if is_open {
         maps::count(Counter::Translated);
+        forwarding::count(ctx);
         handshake::opened(flow.get(), ctx);
         return Ok(flow);
     }
@@ -191,7 +204,8 @@ fn is_usable(skb: Skb, flow: &Flow, ctx: &PacketContext) -> bool {
 /// Sets what `ctx` has for a new flow. `None` for a packet that needs no flow.
 #[inline(always)]
 fn choose(skb: Skb, ctx: &mut PacketContext, generation: u32) -> Option<Outcome> {
-    if ctx.packet.is_midstream() && !strays::is_stray(skb, ctx) {
+    ctx.forwarding = Flow::BY_STACK;
+    if ctx.packet.is_midstream() && !ctx.is_unwrapped && !strays::is_stray(skb, ctx) {
         return None;
     }
     let tuple = &ctx.packet.tuple;
@@ -199,28 +213,38 @@ fn choose(skb: Skb, ctx: &mut PacketContext, generation: u32) -> Option<Outcome>
     let Some(set) = SharedSet::of_packet(order::after(&ctx.packet.tuple, generation)) else {
         // It may get a flow that keeps its destination, and after a clash has another port.
         (ctx.kind, ctx.service_port) = (Flow::OUTSIDE_KEPT, 0);
-        return (clashes(ctx) || strays::needs_replies(ctx)).then_some(Outcome::Translated);
+        let needs_flow = !ctx.is_unwrapped && (clashes(ctx) || strays::needs_replies(ctx));
+        return needs_flow.then_some(Outcome::Translated);
     };
     if ctx.interface.has(Interface::CLOSED) {
         return None;
     }
     (ctx.kind, ctx.service_port) = (kind(set, ctx), set.service_port());
-    // As in conntrack, a plain ACK is picked up, and its backend resets it if it is a stranger.
-    let is_plain_ack = ctx.packet.is_tcp() && ctx.packet.tcp.flags & (SYN | ACK | RST | FIN) == ACK;
-    let cannot_open = ctx.packet.is_midstream() && !is_plain_ack;
     let outcome = if !select::admits(set.sources(), &ctx.packet.tuple.source) {
         Outcome::OutsideSourceRanges
-    } else if cannot_open {
-        Outcome::NotOpen
     } else if pick_backend(set, ctx) {
-        Outcome::Translated
+        forwarding::choose(skb, ctx);
+        // A connection that came in by another node may end with its first packet here.
+        let may_be_open = ctx.forwarding == Flow::WRAPPED;
+        if cannot_open(ctx) && !may_be_open { Outcome::NotOpen } else { Outcome::Translated }
+    } else if cannot_open(ctx) {
+        Outcome::NotOpen
+    } else if ctx.is_unwrapped {
+        Outcome::Misdelivered
     } else if set.policy().served_somewhere != 0 {
         Outcome::NoBackend
     } else {
         Outcome::Refused
     };
-    report::packet(outcome);
+    report::packet(if outcome == Outcome::Translated { forwarding::outcome(ctx) } else { outcome });
     Some(outcome)
+}
+
+/// As in conntrack, a plain ACK is picked up, and its backend resets it if it is a stranger.
+#[inline(always)]
+fn cannot_open(ctx: &PacketContext) -> bool {
+    let is_plain_ack = ctx.packet.is_tcp() && ctx.packet.tcp.flags & (SYN | ACK | RST | FIN) == ACK;
+    ctx.packet.is_midstream() && !is_plain_ack
 }
 
 #[inline(never)]
@@ -237,12 +261,19 @@ fn kind(set: SharedSet, ctx: &PacketContext) -> u8 {
 /// Returns whether there is one.
 #[inline(never)]
 fn pick_backend(set: SharedSet, ctx: &mut PacketContext) -> bool {
-    let client = || Client::Address(ctx.packet.tuple.source);
-    let eligible = eligible(set, ctx);
-    let backend = if ctx.avoided.port != 0 && eligible.count > 1 {
+    let client = || Client::Address(ctx.packet.tuple.source, ctx.packet.tuple.source_port);
+    let eligible = if ctx.is_unwrapped { set.serving() } else { eligible(set, ctx) };
+    let named = if ctx.named.port != 0 { select::find(eligible, &ctx.named) } else { None };
+    let backend = if ctx.is_unwrapped {
+        named.filter(|backend| backend.node == NodeId::HERE)
+    } else if named.is_some() {
+        named
+    } else if ctx.avoided.port != 0 && eligible.count > 1 {
         select::other_than(eligible, &ctx.avoided)
     } else {
         select::choose(set, eligible, client)
     };
-    backend.map(|backend| ctx.backend = words::copy(backend)).is_some()
+    let Some(backend) = backend else { return false };
+    (ctx.backend, ctx.place) = (words::copy(backend).on(NodeId::UNSAID), backend.node);
+    true
 }

@@ -5,7 +5,7 @@ use proxy_common::{Counter, Direction, FragmentKey, FragmentRoute};
 use zerocopy::FromZeros as _;
 
 use super::{context::PacketContext, parse::Ip};
-use crate::maps;
+use crate::{maps, words};
 
 /// As long as Linux waits for the rest of an IPv4 datagram.
 const SECONDS: u32 = 30;
@@ -33,7 +33,9 @@ pub fn remember(ctx: &PacketContext, direction: Direction) -> Result<(), Overtak
     }
     let note = FragmentKey { direction: OVERTAKEN, ..key };
     let is_overtaken = direction == Direction::Ingress && route(&note, ctx.now).is_some();
-    let (source, destination) = (ctx.translated.source, ctx.translated.destination);
+    let is_wrapped = ctx.redirect == PacketContext::WRAP;
+    let destination = if is_wrapped { &ctx.node } else { &ctx.translated.destination };
+    let (source, destination) = (ctx.translated.source, words::copy(destination));
     let route =
         FragmentRoute { source, destination, expires: ctx.now + SECONDS, redirect: ctx.redirect };
     if maps::fragments.insert(key, route, BPF_ANY.into()).is_err() {
@@ -60,6 +62,7 @@ pub fn recall(ctx: &mut PacketContext, direction: Direction) -> bool {
     };
     (ctx.translated.source, ctx.translated.destination, ctx.redirect) =
         (route.source, route.destination, route.redirect);
+    ctx.node = words::copy(&route.destination);
     true
 }
 

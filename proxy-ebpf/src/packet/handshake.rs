@@ -49,8 +49,15 @@ pub fn replied(flow: Handle) {
     }
 }
 
+/// A client has completed a handshake whose answer did not come by here.
+#[inline(always)]
+pub fn completed(flow: Handle) {
+    saw(flow, Event::Answered);
+}
+
 /// For a SYN that has found its flow. If it is sent again for want of an answer, returns the set in
-/// which it may try another backend. One lost SYN must not cost a client its affinity.
+/// which it may try another backend. One lost SYN must not cost a client its affinity, or the
+/// backend that every node hashes it to.
 #[inline(never)]
 pub fn retried(handle: Handle, ctx: &PacketContext) -> Option<SharedSet> {
     let flow = handle.get();
@@ -61,9 +68,9 @@ pub fn retried(handle: Handle, ctx: &PacketContext) -> Option<SharedSet> {
     saw(handle, if flow.has_timed_out == 0 { Event::TimedOut } else { Event::Repeated });
     flow.has_timed_out = 1;
     // Each move abandons an answer that may only be slow.
-    if flow.has_moved != 0 {
+    if flow.first_try == Flow::TRIED_OTHER {
         return None;
     }
     SharedSet::of_packet(&ctx.packet.tuple)
-        .filter(|set| set.policy().affinity_seconds == 0 && set.may_eject())
+        .filter(|set| set.policy().affinity_seconds == 0 && set.may_eject() && !set.is_hashed())
 }

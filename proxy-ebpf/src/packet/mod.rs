@@ -7,15 +7,21 @@
 //! request:  ingress: to the backend -> the stack -> egress: masquerade, if the reply would not return
 //! reply:    ingress: undo masquerade -> the stack -> egress: from the frontend
 //! ```
+//!
+//! On request, outside clients' packets pass by the stack instead: see [`direct`] and [`dsr`].
 
 mod action;
 mod cache;
 mod conntrack;
 mod context;
+mod direct;
 mod dnat;
+mod dsr;
 mod exchanges;
+mod forwarding;
 mod fragments;
 mod handshake;
+mod header;
 mod legs;
 mod parse;
 mod ports;
@@ -31,7 +37,7 @@ mod strays;
 mod wire;
 
 use aya_ebpf::{macros::classifier, programs::TcContext};
-use proxy_common::{Direction, Flow, Interface, Leg, Outcome};
+use proxy_common::{Backend, Counter, Direction, Flow, Interface, Leg, Outcome};
 
 use self::{
     action::Action,
@@ -67,7 +73,11 @@ fn begin(skb: Skb, direction: Direction) -> Option<&'static mut PacketContext> {
         return None;
     }
     let ctx = context::current()?;
-    ctx.interface = ctx.cache.interface(skb.interface())?;
+    let finished = core::mem::take(&mut ctx.finished);
+    if direction == Direction::Egress && finished != 0 && finished == skb.stamp(skb.interface()) {
+        return None;
+    }
+    words::transfer(ctx.cache.interface(skb.interface())?, &mut ctx.interface);
     let is_wanted = match parse::plain(skb, &ctx.interface, &mut ctx.packet) {
         Some(()) => handover::is_possible() || !prefilter::is_unrelated(ctx, direction),
         None => parse::packet(skb, &ctx.interface, &mut ctx.packet).then_some(true)?,
@@ -82,13 +92,25 @@ fn begin(skb: Skb, direction: Direction) -> Option<&'static mut PacketContext> {
     }
     ctx.now = ctx.cache.seconds();
     (ctx.device, ctx.redirect) = (skb.interface(), 0);
+    if is_ingress {
+        (ctx.is_final, ctx.is_unwrapped, ctx.named.port) = (false, false, 0);
+    }
     Some(ctx)
 }
 
 #[inline(always)]
 fn handle(skb: Skb, ctx: &mut PacketContext, direction: Direction) -> Action {
+    if dsr::may_be_wrapped(&ctx.packet)
+        && let Some(action) = dsr::meet(skb, ctx, direction)
+    {
+        return action;
+    }
     if ctx.packet.content == Content::LaterFragment {
-        return if fragments::recall(ctx, direction) { finish(skb, ctx) } else { Action::Next };
+        let is_known = fragments::recall(ctx, direction);
+        if direction == Direction::Ingress && ctx.is_unwrapped && (!is_known || ctx.redirect != 0) {
+            return leave_alone(ctx);
+        }
+        return if is_known { finish(skb, ctx, direction) } else { Action::Next };
     }
     ctx.translated = words::copy(&ctx.packet.tuple);
     let action = match direction {
@@ -98,24 +120,43 @@ fn handle(skb: Skb, ctx: &mut PacketContext, direction: Direction) -> Action {
     if action != Action::Next {
         return action;
     }
-    if direction == Direction::Ingress {
-        exchanges::see_translated(ctx);
-    }
     if ctx.packet.ip.fragment == Fragment::First && fragments::remember(ctx, direction).is_err() {
         report_loss(ctx, Outcome::Reordered);
     }
-    if ctx.translated == ctx.packet.tuple { Action::Next } else { finish(skb, ctx) }
+    if ctx.translated == ctx.packet.tuple { Action::Next } else { finish(skb, ctx, direction) }
+}
+
+/// For a packet that no flow serves. One that came wrapped must get no further.
+#[inline(always)]
+fn leave_alone(ctx: &PacketContext) -> Action {
+    if !ctx.is_unwrapped {
+        return Action::Next;
+    }
+    report::packet(Outcome::Misdelivered);
+    action::dropped(Counter::Dropped)
 }
 
 #[inline(always)]
-fn finish(skb: Skb, ctx: &mut PacketContext) -> Action {
-    match (rewrite::apply(skb, &ctx.packet, &ctx.translated), ctx.redirect) {
-        (false, _) => {
-            report_loss(ctx, Outcome::RewriteFailed);
-            action::failed(Event::RewriteFailed, &ctx.packet.destination())
+fn finish(skb: Skb, ctx: &mut PacketContext, direction: Direction) -> Action {
+    let is_ingress = direction == Direction::Ingress;
+    if is_ingress && ctx.redirect == PacketContext::WRAP {
+        match dsr::send(skb) {
+            Some(action) => return action,
+            None => ctx.redirect = 0,
         }
-        (true, 0) => Action::Next,
-        (true, device) => skb.send_through_neighbour(device),
+    }
+    let has_hop = !is_ingress || ctx.redirect == 0 || rewrite::count_hop(skb, &mut ctx.packet);
+    if !has_hop || !rewrite::apply(skb, &ctx.packet, &ctx.translated) {
+        report_loss(ctx, Outcome::RewriteFailed);
+        return action::failed(Event::RewriteFailed, &ctx.packet.destination());
+    }
+    match ctx.redirect {
+        0 => Action::Next,
+        device if is_ingress && ctx.packet.content != Content::LaterFragment => {
+            ctx.finished = if ctx.is_final { skb.stamp(device) } else { 0 };
+            skb.send_by(&ctx.route)
+        }
+        device => skb.send_through_neighbour(device),
     }
 }
 
@@ -130,19 +171,41 @@ fn report_loss(ctx: &mut PacketContext, outcome: Outcome) {
 #[inline(always)]
 fn ingress(skb: Skb, ctx: &mut PacketContext) -> Action {
     let is_transport = ctx.packet.content == Content::Transport;
-    ctx.avoided.port = 0;
-    let (flow, leg) = match index::find(&ctx.packet.tuple, Direction::Ingress, ctx.now) {
+    (ctx.avoided.port, ctx.first_try) = (0, 0);
+    let found = match index::find(&ctx.packet.tuple, Direction::Ingress, ctx.now) {
         Some((flow, leg)) if leg == Leg::Return || !is_transport || dnat::keeps(flow, ctx) => {
-            (flow, leg)
+            Ok((flow, leg))
         }
-        _ if !is_transport => return Action::Next,
-        _ => match dnat::new_flow(skb, ctx) {
-            Ok(flow) => (flow, Leg::Request),
-            Err(action) => return action,
-        },
+        _ if !is_transport => Err(Action::Next),
+        _ => dnat::new_flow(skb, ctx).map(|flow| (flow, Leg::Request)),
+    };
+    let (flow, mut leg) = match found {
+        Ok((flow, _)) if ctx.is_unwrapped && flow.get().forwarding != Flow::DSR_END => {
+            return leave_alone(ctx);
+        }
+        Ok(found) => found,
+        Err(Action::Next) => {
+            exchanges::see_translated(ctx);
+            return leave_alone(ctx);
+        }
+        Err(action) => return action,
     };
     legs::translate(flow.get(), leg, ctx);
-    legs::track(skb, flow, leg, ctx);
+    if flow.get().forwarding == Flow::WRAPPED {
+        // It is not observed: the backend would seem never to answer.
+        let flow = flow.get();
+        ctx.backend = Backend::new(words::copy(&flow.backend), flow.backend_port);
+        (ctx.node, ctx.redirect) = (words::copy(&flow.masquerade), PacketContext::WRAP);
+    } else {
+        exchanges::see_translated(ctx);
+    }
+    if flow.get().forwarding == Flow::DIRECT {
+        leg = direct::route(skb, flow, leg, ctx);
+    }
+    if leg != Leg::Reply || !dnat::winds_down(flow.get(), ctx) {
+        legs::track(skb, flow, leg, ctx);
+    }
+    dsr::judge_retry(flow);
     Action::Next
 }
 
@@ -174,6 +237,9 @@ fn egress(skb: Skb, ctx: &mut PacketContext) -> Action {
     if ctx.packet.content == Content::Redirect {
         // An ICMP redirect would teach the sender a route that passes us by.
         return if is_foreign { Action::Next } else { Action::Drop };
+    }
+    if flow.get().forwarding >= Flow::WRAPPED && !dsr::may_leave(skb, flow, leg) {
+        return Action::Drop;
     }
     let is_forward = leg == Leg::Forward && ctx.packet.content == Content::Transport;
     if is_forward

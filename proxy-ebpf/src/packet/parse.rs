@@ -54,8 +54,15 @@ pub struct Ip {
     pub fragment_id: u32,
     pub protocol: u8,
     pub fragment: Fragment,
-    /// IPv4's word of time to live, protocol and checksum, as on the wire.
+    /// IPv4's word of time to live, protocol and checksum, as on the wire. IPv6 has only the first.
     pub checked: u32,
+}
+
+impl Ip {
+    #[inline(always)]
+    pub fn hops(&self) -> u8 {
+        self.checked.to_ne_bytes()[0]
+    }
 }
 
 #[repr(C)]
@@ -95,6 +102,12 @@ impl Packet {
         self.tuple.protocol == SCTP.into()
     }
 
+    /// Also the backend's, which has ACK too.
+    #[inline(always)]
+    pub fn is_syn(&self) -> bool {
+        self.content == Content::Transport && self.is_tcp() && self.tcp.flags & SYN != 0
+    }
+
     /// From the middle of a TCP connection or an SCTP association.
     #[inline(always)]
     pub fn is_midstream(&self) -> bool {
@@ -109,6 +122,18 @@ impl Packet {
             self.ip.destination,
             if has_port { self.tuple.destination_port } else { 0 },
         )
+    }
+
+    /// The length of its longest IP packet on the wire. 0 if only the kernel knows it.
+    #[inline(always)]
+    pub fn wire_length(&self, skb: Skb) -> u32 {
+        let Ip { start, payload, end, .. } = self.ip;
+        let header = if self.is_tcp() { self.tcp.header_len() } else { len::<Udp>() };
+        match skb.segment_size() {
+            0 => end.wrapping_sub(start),
+            _ if self.is_sctp() => 0,
+            segment => payload.wrapping_sub(start) + header + segment,
+        }
     }
 
     #[inline(always)]
@@ -173,10 +198,19 @@ fn try_packet(skb: Skb, interface: &Interface, packet: &mut Packet) -> Option<()
         return protocol.map(drop);
     }
     match protocol {
-        Some(Protocol::Sctp) => sctp(skb, packet),
-        Some(_) => transport(skb, packet, packet.ip.payload),
+        Some(_) => require(has_tuple(skb, packet)),
         None => error(skb, packet),
     }
+}
+
+/// This and [`has_quoted_tuple`] are not inlined, to keep their copies off the stack under [`ip`].
+#[inline(never)]
+fn has_tuple(skb: Skb, packet: &mut Packet) -> bool {
+    match packet.ip.protocol {
+        SCTP => sctp(skb, packet),
+        _ => transport(skb, packet, packet.ip.payload),
+    }
+    .is_some()
 }
 
 #[inline(always)]
@@ -280,6 +314,7 @@ fn ipv6(header: Ipv6, skb: Skb, ip: &mut Ip) -> Option<()> {
     ip.payload = ip.start + len::<Ipv6>();
     ip.end = end(skb, ip.payload, u16::from_be(header.payload_length));
     (ip.protocol, ip.fragment) = (header.next, Fragment::Whole);
+    ip.checked = u32::from_ne_bytes([header.hops, 0, 0, 0]);
     Some(())
 }
 
@@ -346,6 +381,16 @@ fn error(skb: Skb, packet: &mut Packet) -> Option<()> {
         _ => return None,
     };
     require(ip(skb, packet.is_v6, &mut packet.quoted))?;
+    require(has_quoted_tuple(skb, packet))
+}
+
+#[inline(never)]
+fn has_quoted_tuple(skb: Skb, packet: &mut Packet) -> bool {
+    quoted_tuple(skb, packet).is_some()
+}
+
+#[inline(always)]
+fn quoted_tuple(skb: Skb, packet: &mut Packet) -> Option<()> {
     let Ip { source, destination, payload, protocol, fragment, .. } = packet.quoted;
     require(Protocol::from_code(protocol.into()).is_some() && fragment != Fragment::Later)?;
     require(payload + 4 <= packet.ip.end && source == packet.ip.destination)?;

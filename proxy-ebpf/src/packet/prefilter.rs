@@ -2,7 +2,7 @@
 
 use proxy_common::{Direction, Frontend, Interface, NatSettings};
 
-use super::{conntrack::index, context::PacketContext, snat, strays};
+use super::{conntrack::index, context::PacketContext, dsr, snat, strays};
 use crate::maps;
 
 /// Whether an unfragmented packet surely has no flow and needs none. Most packets pay only this,
@@ -10,7 +10,7 @@ use crate::maps;
 #[inline(always)]
 pub fn is_unrelated(ctx: &PacketContext, direction: Direction) -> bool {
     let tuple = &ctx.packet.tuple;
-    if index::may_have(tuple) {
+    if index::may_have(tuple) || dsr::may_be_wrapped(&ctx.packet) {
         return false;
     }
     let (to, opens) = (tuple.frontend(), ctx.packet.may_open_flow());

@@ -9,6 +9,7 @@ use zerocopy::transmute;
 use super::{
     action::Action,
     context::{Budget, PacketContext},
+    header::store_ip,
     parse::Packet,
     sctp,
     skb::{Load as _, Skb},
@@ -36,7 +37,12 @@ pub fn answer(skb: Skb, ctx: &mut PacketContext, direction: Direction) -> Action
     }
     ctx.refusals.spent += 1;
     maps::count(Counter::Refused);
-    if direction == Direction::Ingress { skb.send_back() } else { skb.turn_inwards() }
+    match direction {
+        // The frame came from another node, and not from the client's side.
+        Direction::Ingress if ctx.is_unwrapped => skb.send_through_neighbour(ctx.device),
+        Direction::Ingress => skb.send_back(),
+        Direction::Egress => skb.turn_inwards(),
+    }
 }
 
 #[inline(always)]
@@ -90,7 +96,7 @@ fn reset(skb: Skb, packet: &Packet) -> bool {
     let checksum = at + offset_of!(Tcp, checksum) as u32;
     // In two steps, which is right whether or not the request's checksum was left to the hardware.
     skb.resize(at + len::<Tcp>()).is_some()
-        && store_ip(skb, packet.ip.start, &reply, len::<Tcp>()) != 0
+        && store_ip(skb, packet.ip.start, &reply, len::<Tcp>(), HOPS) != 0
         && skb.store(at, &tcp, 0).is_some()
         && skb
             .adjust_checksum(
@@ -119,7 +125,7 @@ fn abort(skb: Skb, packet: &Packet) -> bool {
         header.checksum = sctp::checksum(header);
     }
     skb.resize(at + len::<Sctp>()).is_some()
-        && store_ip(skb, packet.ip.start, &reply, len::<Sctp>()) != 0
+        && store_ip(skb, packet.ip.start, &reply, len::<Sctp>(), HOPS) != 0
         && skb.store(at, &header, 0).is_some()
 }
 
@@ -136,7 +142,7 @@ fn unreachable(skb: Skb, packet: &Packet) -> bool {
         return false;
     };
 
-    let quoted_sum = store_ip(skb, quoted, &packet.tuple, u16::from_be(udp.length).into());
+    let quoted_sum = store_ip(skb, quoted, &packet.tuple, u16::from_be(udp.length).into(), HOPS);
     let mut icmp = Icmp { kind, code, checksum: 0, rest: 0 };
     let sum = Sum::of([quoted_sum])
         .plus(Sum::of::<2>(transmute!(udp)))
@@ -144,7 +150,7 @@ fn unreachable(skb: Skb, packet: &Packet) -> bool {
     icmp.checksum =
         if packet.is_v6 { sum.plus(pseudo_header(&reply, length)) } else { sum }.checksum();
     quoted_sum != 0
-        && store_ip(skb, packet.ip.start, &reply, length) != 0
+        && store_ip(skb, packet.ip.start, &reply, length, HOPS) != 0
         && skb.store(at, &icmp, 0).is_some()
         && skb.store(udp_at, &udp, 0).is_some()
         && (!packet.is_v6 || disarm_offload(skb, at, pseudo_header(&reply, length)))
@@ -158,40 +164,6 @@ fn disarm_offload(skb: Skb, at: u32, pseudo_header: Sum) -> bool {
     let (field, sum) = (at + offset_of!(Udp, checksum) as u32, pseudo_header.folded());
     skb.adjust_checksum(field, sum, BPF_F_PSEUDO_HDR).is_some()
         && skb.adjust_checksum(field, !sum, 0).is_some()
-}
-
-/// Returns the header's sum, which is never 0, or 0 if it could not be stored.
-#[inline(never)]
-fn store_ip(skb: Skb, start: u32, tuple: &Tuple, payload_length: u32) -> u32 {
-    let (source, destination, protocol) = (tuple.source, tuple.destination, tuple.protocol as u8);
-    let stored = if source.is_v4() {
-        let mut header = Ipv4 {
-            version_and_words: 0x45,
-            service: 0,
-            length: ((len::<Ipv4>() + payload_length) as u16).to_be(),
-            id: 0,
-            fragment: 0x4000_u16.to_be(),
-            ttl: HOPS,
-            protocol,
-            checksum: 0,
-            source: wire::unmapped(&source),
-            destination: wire::unmapped(&destination),
-        };
-        header.checksum = Sum::of::<5>(transmute!(header)).checksum();
-        skb.store(start, &header, 0).map(|()| Sum::of::<5>(transmute!(header)))
-    } else {
-        let payload_length = (payload_length as u16).to_be();
-        let header = Ipv6 {
-            version_and_flow: (6_u32 << 28).to_be(),
-            payload_length,
-            next: protocol,
-            hops: HOPS,
-            source,
-            destination,
-        };
-        skb.store(start, &header, 0).map(|()| Sum::of::<10>(transmute!(header)))
-    };
-    stored.map_or(0, Sum::folded)
 }
 
 /// The IPv4-mapped prefix adds 0xffff, which is nothing in ones' complement.

@@ -21,6 +21,24 @@ pub fn apply(skb: Skb, packet: &Packet, to: &Tuple) -> bool {
     (!has_crc || sctp::set_ports(skb, &packet.ip, wire::ports(to))) && summed(skb, packet, to)
 }
 
+/// Lowers the hop limit, as the stack would have. It comes before [`apply`].
+#[inline(always)]
+pub fn count_hop(skb: Skb, packet: &mut Packet) -> bool {
+    let ip = &mut packet.ip;
+    if ip.hops() <= 1 {
+        return false;
+    }
+    if packet.is_v6 {
+        let at = ip.start + offset_of!(Ipv6, hops) as u32;
+        return skb.store(at, &(ip.hops() - 1), BPF_F_RECOMPUTE_CSUM).is_some();
+    }
+    let [old, checksum]: [u16; 2] = transmute!(ip.checked);
+    let new = u16::from_ne_bytes([ip.hops() - 1, ip.protocol]);
+    let checksum = Sum::of([!checksum, !old, new].map(u32::from)).checksum();
+    ip.checked = transmute!([new, checksum]);
+    skb.store(ip.start + offset_of!(Ipv4, ttl) as u32, &ip.checked, 0).is_some()
+}
+
 /// All that the Internet checksum covers.
 #[inline(never)]
 fn summed(skb: Skb, packet: &Packet, to: &Tuple) -> bool {

@@ -1,15 +1,13 @@
 //! The packet, and the kernel's helpers that act on it.
 
-use core::{
-    mem::{MaybeUninit, zeroed},
-    ptr::read_volatile,
-};
+use core::{mem::MaybeUninit, ptr::read_volatile};
 
 use aya_ebpf::{
     bindings::{
-        __sk_buff, BPF_F_CURRENT_NETNS, BPF_F_INGRESS, BPF_FIB_LKUP_RET_NO_NEIGH,
-        BPF_FIB_LKUP_RET_NOT_FWDED, BPF_FIB_LKUP_RET_SUCCESS, BPF_FIB_LOOKUP_OUTPUT, BPF_TCP_CLOSE,
-        BPF_TCP_LISTEN, BPF_TCP_TIME_WAIT, bpf_fib_lookup,
+        __sk_buff, BPF_F_CURRENT_NETNS, BPF_F_INGRESS, BPF_FIB_LKUP_RET_FRAG_NEEDED,
+        BPF_FIB_LKUP_RET_NO_NEIGH, BPF_FIB_LKUP_RET_NOT_FWDED, BPF_FIB_LKUP_RET_SUCCESS,
+        BPF_FIB_LOOKUP_OUTPUT, BPF_TCP_CLOSE, BPF_TCP_LISTEN, BPF_TCP_TIME_WAIT, bpf_fib_lookup,
+        bpf_redir_neigh,
     },
     helpers::generated as helpers,
     programs::TcContext,
@@ -25,6 +23,12 @@ const VLAN_ID: u32 = 0x0fff;
 const FROM_NETWORK_HEADER: u32 = 1;
 /// Not one of TCP's states, which start at 1.
 const NO_SOCKET: u32 = 0;
+/// `bpf_skb_adjust_room`'s mode and flags.
+const AFTER_LINK_HEADER: u32 = 1;
+const KEEP_SEGMENT_SIZE: u64 = 1;
+const OUTER_IPV4: u64 = 1 << 1;
+const OUTER_IPV6: u64 = 1 << 2;
+const OUTER_UDP: u64 = 1 << 4;
 const AF_INET: u8 = 2;
 const AF_INET6: u8 = 10;
 
@@ -63,15 +67,32 @@ impl Load for Head {
 #[repr(C)]
 pub struct Route {
     status: u32,
-    device: u32,
+    pub device: u32,
+    /// The length of a packet that the next lookup is to find room for, or 0.
+    length: u32,
     pub next_hop: Address,
 }
 
 impl Route {
     #[inline(always)]
     pub fn leaves_by(&self, device: u32) -> bool {
+        self.leaves() && self.device == device
+    }
+
+    #[inline(always)]
+    pub fn leaves(&self) -> bool {
         matches!(self.status, BPF_FIB_LKUP_RET_SUCCESS | BPF_FIB_LKUP_RET_NO_NEIGH)
-            && self.device == device
+    }
+
+    /// The next hop's link address is known, so a packet will not have to wait for it.
+    #[inline(always)]
+    pub fn is_resolved(&self) -> bool {
+        self.status == BPF_FIB_LKUP_RET_SUCCESS
+    }
+
+    #[inline(always)]
+    pub fn is_too_narrow(&self) -> bool {
+        self.status == BPF_FIB_LKUP_RET_FRAG_NEEDED
     }
 
     /// The address is the node's own, or has no route. Either way the node's stack answers.
@@ -112,6 +133,29 @@ impl Skb {
     #[inline(always)]
     pub fn new(context: &TcContext) -> Self {
         Self(context.skb.skb)
+    }
+
+    /// The one pointer that a global function may take.
+    #[inline(always)]
+    pub fn argument(self) -> *mut __sk_buff {
+        self.0
+    }
+
+    #[inline(always)]
+    pub fn of_argument(skb: *mut __sk_buff) -> Self {
+        Self(skb)
+    }
+
+    /// Tells this packet, at the egress of `device`, from any other that this CPU could have next.
+    #[inline(always)]
+    pub fn stamp(self, device: u32) -> u64 {
+        u64::from(self.len()) << 32 | u64::from(device)
+    }
+
+    /// The payload of each packet that it will be cut into, or 0 if it is one.
+    #[inline(always)]
+    pub fn segment_size(self) -> u32 {
+        field!(self, gso_size)
     }
 
     #[inline(always)]
@@ -212,6 +256,30 @@ impl Skb {
         done(unsafe { helpers::bpf_skb_change_tail(self.0, len, 0) })
     }
 
+    /// Makes room for outer IP and UDP headers. If `shortens`, each segment gives up as much.
+    #[inline(always)]
+    pub fn push_outer(self, bytes: u32, is_v6: bool, shortens: bool) -> Option<()> {
+        // The kernel must know of the tunnel to cut segments, but then refuses to resize the packet.
+        let tunnel = match self.segment_size() {
+            0 => 0,
+            _ => OUTER_UDP | if is_v6 { OUTER_IPV6 } else { OUTER_IPV4 },
+        };
+        let flags = tunnel | if shortens { 0 } else { KEEP_SEGMENT_SIZE };
+        // SAFETY: we hold no pointer into the packet.
+        done(unsafe {
+            helpers::bpf_skb_adjust_room(self.0, bytes as i32, AFTER_LINK_HEADER, flags)
+        })
+    }
+
+    #[inline(always)]
+    pub fn pull_outer(self, bytes: u32) -> Option<()> {
+        let change = (bytes as i32).wrapping_neg();
+        // SAFETY: we hold no pointer into the packet.
+        done(unsafe {
+            helpers::bpf_skb_adjust_room(self.0, change, AFTER_LINK_HEADER, KEEP_SEGMENT_SIZE)
+        })
+    }
+
     /// Adds `change` to what an IPv4 header's checksum covers.
     #[inline(always)]
     pub fn adjust_ip_checksum(self, offset: u32, change: u32) -> Option<()> {
@@ -241,6 +309,30 @@ impl Skb {
         redirected(unsafe { helpers::bpf_redirect_neigh(device, core::ptr::null_mut(), 0, 0) })
     }
 
+    /// The same with no second look at the routes. The kernel's neighbour code still sends it, and so
+    /// notices a link address that has gone stale.
+    #[inline(always)]
+    pub fn send_by(self, route: &Route) -> Action {
+        let (words, is_v4): ([u32; 4], _) = (transmute!(route.next_hop), route.next_hop.is_v4());
+        // Laid out as `bpf_redir_neigh`.
+        let mut hop = match is_v4 {
+            true => [AF_INET.into(), words[3], 0, 0, 0],
+            false => [AF_INET6.into(), words[0], words[1], words[2], words[3]],
+        };
+        let size = size_of::<bpf_redir_neigh>() as i32;
+        // SAFETY: the parameters have that size.
+        redirected(unsafe {
+            helpers::bpf_redirect_neigh(route.device, hop.as_mut_ptr().cast(), size, 0)
+        })
+    }
+
+    /// Runs the egress hooks of `device` on a copy, at once. Ours overwrites the packet's context.
+    #[inline(always)]
+    pub fn send_copy(self, device: u32) {
+        // SAFETY: we hold no pointer into the packet.
+        unsafe { helpers::bpf_clone_redirect(self.0, device, 0) };
+    }
+
     /// Sends a frame that was leaving by a device into the node, as if it had come in by that.
     #[inline(always)]
     pub fn turn_inwards(self) -> Action {
@@ -251,12 +343,20 @@ impl Skb {
     /// The route for a packet that has come in by `device`.
     #[inline(always)]
     pub fn route_from(self, device: u32, tuple: &Tuple, route: &mut Route) {
+        self.route_with_room(device, tuple, 0, route);
+    }
+
+    /// The same for an IP packet of `length` bytes, which the route may be too narrow for.
+    #[inline(always)]
+    pub fn route_with_room(self, device: u32, tuple: &Tuple, length: u32, route: &mut Route) {
+        route.length = length.min(u16::MAX.into());
         self.look_up(device, 0, tuple, route);
     }
 
     /// The route to the packet's destination that leaves by `device`.
     #[inline(always)]
     pub fn route_by(self, device: u32, tuple: &Tuple, route: &mut Route) {
+        route.length = 0;
         self.look_up(device, BPF_FIB_LOOKUP_OUTPUT, tuple, route);
     }
 
@@ -267,8 +367,15 @@ impl Skb {
         let is_v4 = tuple.source.is_v4();
         // SAFETY: the struct is all integers, and the helper takes it with its size.
         unsafe {
-            let mut query: bpf_fib_lookup = zeroed();
-            query.ifindex = device;
+            let mut room = MaybeUninit::<[u64; size_of::<bpf_fib_lookup>() / 8]>::uninit();
+            // `zeroed` would become a call of `memset`, which goes byte by byte.
+            for word in 0..size_of::<bpf_fib_lookup>() / 8 {
+                room.as_mut_ptr().cast::<u64>().add(word).write_volatile(0);
+            }
+            let query = &mut *room.as_mut_ptr().cast::<bpf_fib_lookup>();
+            (query.ifindex, query.__bindgen_anon_1.tot_len) = (device, route.length as u16);
+            (query.l4_protocol, query.sport, query.dport) =
+                (tuple.protocol as u8, tuple.source_port.to_be(), tuple.destination_port.to_be());
             if is_v4 {
                 query.family = AF_INET;
                 (query.__bindgen_anon_3.ipv4_src, query.__bindgen_anon_4.ipv4_dst) =
@@ -279,7 +386,7 @@ impl Skb {
                     (source, destination);
             }
             let size = size_of::<bpf_fib_lookup>() as i32;
-            route.status = helpers::bpf_fib_lookup(self.0.cast(), &mut query, size, flags) as u32;
+            route.status = helpers::bpf_fib_lookup(self.0.cast(), query, size, flags) as u32;
             route.device = query.ifindex;
             // The kernel has put the gateway there, if there is one.
             route.next_hop = match query.family {

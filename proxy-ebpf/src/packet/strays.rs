@@ -14,11 +14,16 @@ use crate::{
 ///
 /// On one of the node's own addresses it may belong to a socket or to the CNI's masquerade, and
 /// otherwise the node resets it. A pod's may be older than the frontend, and lead to its real owner.
+/// With direct server return it may go on living on another node, wherever the address is.
 #[inline(always)]
 pub fn is_stray(skb: Skb, ctx: &mut PacketContext) -> bool {
     let knows_strays = slot::control().is_some_and(|it| words::load(&it.knows_strays) != 0);
-    if !knows_strays || ctx.interface.has(Interface::POD) || exact_set(ctx).is_none() {
+    if !knows_strays || ctx.interface.has(Interface::POD) {
         return false;
+    }
+    let Some(set) = exact_set(ctx) else { return false };
+    if set.is_dsr() {
+        return !skb.has_connection(&ctx.packet.tuple);
     }
     skb.route_from(ctx.interface.owner, &ctx.packet.tuple, &mut ctx.route);
     !ctx.route.ends_here()

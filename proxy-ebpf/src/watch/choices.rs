@@ -35,7 +35,7 @@ fn slot(backend: &Backend, protocol: u16) -> Option<&'static mut Choice> {
 #[inline(always)]
 pub(super) fn note(decision: &Decision) {
     let Some(choice) = slot(&decision.backend, decision.frontend.protocol) else { return };
-    if decision.outcome == Outcome::Translated as u16 {
+    if decision.is_translation() {
         words::transfer(&decision.frontend, &mut choice.frontend);
         words::transfer(&decision.backend, &mut choice.backend);
         (choice.service_port, choice.chosen_ns) = (decision.service_port, clock::nanoseconds());

@@ -31,7 +31,7 @@ const FIELDS: u128 = {
     let (mut fields, mut code) = (0, 0);
     while code < Outcome::ALL.len() {
         let field = match (Outcome::ALL[code], Failure::of(Outcome::ALL[code])) {
-            (Outcome::Translated, _) => 0,
+            (Outcome::Translated | Outcome::Direct | Outcome::Wrapped | Outcome::Unwrapped, _) => 0,
             (Outcome::Answered, _) => ANSWERED,
             (_, Some(failure)) => 1 + failure as u8,
             (_, None) => UNCOUNTED,

@@ -8,6 +8,7 @@ use std::{
 
 use futures_util::{FutureExt as _, StreamExt as _, stream::FuturesUnordered};
 use kube::Client;
+use proxy_common::Forwarding;
 use tokio::sync::oneshot;
 use tracing::warn;
 
@@ -21,6 +22,7 @@ use crate::cluster::{
     events::{Outbox, Recorder},
     facts::{Change, Decoded, Update},
     node::{Node, NodeApi},
+    peers,
     pods::Pod,
     service_cidr,
     watch::{FirstList, Watch, WatchEvent, Watched},
@@ -73,7 +75,7 @@ pub async fn run(
         pending().await
     };
     let api = NodeApi { client: client.clone(), name: settings.node_name.clone() };
-    let reporter = NodeReporter::new(api, recorder, settings.taint.clone(), settings.proxy_ports());
+    let reporter = NodeReporter::new(api, recorder, settings);
     let reporting = async {
         if started.await.is_ok() { reporter.run(status, &node).await } else { pending().await }
     };
@@ -91,6 +93,12 @@ pub async fn run(
         }
         Watch::new(client.clone(), &settings.node_name, FirstList::Current, on_pods).run().await
     };
+    let peers = async {
+        if settings.network.modes.forwarding != Forwarding::Dsr {
+            return pending().await;
+        }
+        peers::follow(&client, &settings.node_name, |it| datapath.send(Message::Peers(it))).await
+    };
     // Unlike `select!`, this polls only the one that was woken.
     let mut all = FuturesUnordered::from_iter([
         watch(shared, &client, FirstList::Current, on_node).boxed_local(),
@@ -98,6 +106,7 @@ pub async fn run(
         watch(shared, &client, first_list, slices).boxed_local(),
         service_cidr::follow(&client, |it| datapath.send(Message::ServiceRanges(it))).boxed_local(),
         pods.boxed_local(),
+        peers.boxed_local(),
         reporting.boxed_local(),
         events.boxed_local(),
     ]);

@@ -12,7 +12,7 @@ use std::{
 };
 
 use anyhow::Result;
-use proxy_common::{Family, Frontend};
+use proxy_common::{Family, Forwarding, Frontend};
 use tracing::{debug, error, info, warn};
 
 use super::{
@@ -44,6 +44,8 @@ use crate::{
 const CHECK_INTERVAL: Duration = Duration::from_millis(500);
 /// Keeps a flood of changes from putting off the checks.
 const MAX_BATCH: usize = 4096;
+/// After a node has left direct server return, the others wrap new flows for it until they hear of that.
+const UNWRAPPING_GRACE: Duration = Duration::from_secs(60);
 
 pub struct DatapathTask {
     shared: Arc<Shared>,
@@ -61,6 +63,7 @@ pub struct DatapathTask {
     outliers: pollable::Sender<outliers::Input>,
     /// As last sent to `pods`.
     pod_interfaces: Option<PodInterfaces>,
+    unwraps_until: Option<Instant>,
 }
 
 /// The threads that act on what this one has done.
@@ -91,7 +94,15 @@ impl DatapathTask {
                 "the container's memory limit lowers the tables' limits"
             );
         }
-        let plan = Plan::new(limit).allowing_external_ips(settings.external_ip_ranges.clone());
+        let forwarding = settings.network.modes.forwarding;
+        let mut plan = Plan::new(limit)
+            .allowing_external_ips(settings.external_ip_ranges.clone())
+            .with_forwarding(forwarding);
+        let had_peers = datapath.topology().peers.iter().any(|it| !it.by_address.is_empty());
+        let unwraps_until = (had_peers && forwarding != Forwarding::Dsr).then(|| {
+            plan.set_unwraps(true);
+            Instant::now() + UNWRAPPING_GRACE
+        });
         let mut task = Self {
             reconciler: Reconciler::new(plan),
             verifier: Verifier::new(VerifierMetrics::new(metrics.clone()), events.clone()),
@@ -107,6 +118,7 @@ impl DatapathTask {
             pods,
             outliers,
             pod_interfaces: None,
+            unwraps_until,
         };
         task.update_topology(Instant::now());
         // The first probe must already see an inherited datapath.
@@ -156,6 +168,7 @@ impl DatapathTask {
                 Message::ServiceRanges(ranges) => {
                     node_changed |= self.node.set_service_ranges(ranges)
                 }
+                Message::Peers(peers) => node_changed |= self.node.set_peers(peers),
                 Message::Network(listed) => node_changed |= self.node.set_network(listed),
                 Message::StartedPods(pods) => {
                     self.datapath.tc_hooks().set_started_pods(pods);
@@ -194,6 +207,9 @@ impl DatapathTask {
     fn check(&mut self) {
         self.datapath.forward_log();
         self.datapath.renew_ejections();
+        if self.unwraps_until.take_if(|until| *until < Instant::now()).is_some() {
+            self.reconciler.stop_unwrapping();
+        }
         let plan = self.reconciler.plan();
         if self.verifier.check_all(&mut self.datapath, plan).cgroup_hooks {
             self.rebinder.sockets_were_missed();
@@ -331,6 +347,7 @@ impl DatapathTask {
             .warnings
             .extend(self.node.warnings().chain(self.reconciler.plan().problem_summary()));
         status.modes.socket_lb = self.node.socket_lb().cloned();
+        status.modes.show(self.shared.settings.network.modes);
         self.shared.status.post_datapath(status);
     }
 }

@@ -44,10 +44,7 @@ pub(super) fn tell_node(
         let client = access.client(move |exchange| metrics.api_request(&exchange)).await?;
         let (recorder, outbox) = events::queue();
         let api = NodeApi { client: client.clone(), name: settings.node_name.clone() };
-        let reported =
-            NodeReporter::new(api, recorder, settings.taint.clone(), settings.proxy_ports())
-                .report(standing)
-                .await;
+        let reported = NodeReporter::new(api, recorder, settings).report(standing).await;
         outbox.deliver(client, &settings.node_name).await;
         Ok(reported.map(drop)?)
     };

@@ -10,7 +10,7 @@ use std::{
 use ipnet::IpNet;
 
 use crate::{
-    cluster::{facts::Change, node::Node},
+    cluster::{facts::Change, node::Node, peers::Peers},
     datapath::TcReport,
     host::network::{NetnsId, Network},
     plan::{Interest, OutliersByService, Plan},
@@ -22,6 +22,7 @@ pub enum Message {
     NodeAddresses(NodeAddresses),
     /// Where ClusterIPs come from. Empty if the cluster does not say.
     ServiceRanges(Vec<IpNet>),
+    Peers(Peers),
     /// The node's interfaces, or why they cannot be listed.
     Network(Result<Network, String>),
     /// The pods whose interfaces may be hooked at once.

@@ -57,8 +57,7 @@ use self::{
 };
 pub use self::{
     exit::Exit,
-    node_reporter::TaintPolicy,
-    settings::{Settings, Source},
+    settings::{Settings, Source, TaintPolicy},
     socket_lb::SocketLb,
     termination_log::TerminationLog,
 };

@@ -8,16 +8,18 @@ use std::{
     time::{Duration, Instant, SystemTime},
 };
 
+use proxy_common::Forwarding;
 use tokio::{
     task::spawn_blocking,
     time::{sleep, timeout},
 };
 use tracing::{info, warn};
 
+use super::settings::{Settings, TaintPolicy};
 use crate::{
     cluster::{
         events::{Event, Recorder, Regarding, Severity},
-        node::{CONDITION, Condition, Node, NodeApi},
+        node::{CONDITION, Condition, Node, NodeApi, UNWRAPS},
     },
     datapath::canary,
     health::{status::Status, verdict::Standing},
@@ -33,28 +35,20 @@ const RETRY: Duration = Duration::from_secs(2);
 
 const DEADLINE: Duration = Duration::from_secs(10);
 
-#[derive(Clone, Debug)]
-pub struct TaintPolicy {
-    pub enabled: bool,
-    pub key: String,
-}
-
 pub struct NodeReporter {
     api: NodeApi,
     events: Recorder,
     taint: TaintPolicy,
     proxy_ports: ProxyPorts,
+    unwraps: bool,
     last_written: Option<Instant>,
 }
 
 impl NodeReporter {
-    pub fn new(
-        api: NodeApi,
-        events: Recorder,
-        taint: TaintPolicy,
-        proxy_ports: ProxyPorts,
-    ) -> Self {
-        Self { api, events, taint, proxy_ports, last_written: None }
+    pub fn new(api: NodeApi, events: Recorder, settings: &Settings) -> Self {
+        let (taint, proxy_ports) = (settings.taint.clone(), settings.proxy_ports());
+        let unwraps = settings.network.modes.forwarding == Forwarding::Dsr;
+        Self { api, events, taint, proxy_ports, unwraps, last_written: None }
     }
 
     /// Keeps the Node true to the verdict. `watched` is the Node as last seen.
@@ -150,6 +144,9 @@ impl NodeReporter {
     fn condition_for(&self, node: &Node, standing: &Standing) -> Option<Condition> {
         let (unavailable, reason, message) = match standing {
             Standing::Undecided => return None,
+            Standing::Verified if self.unwraps => {
+                (false, UNWRAPS, "socklb has verified its datapath, and takes wrapped packets")
+            }
             Standing::Verified => (false, "Verified", "socklb has verified its datapath"),
             Standing::Failing { reason, message } | Standing::Unreached { reason, message } => {
                 (true, *reason, message.as_str())

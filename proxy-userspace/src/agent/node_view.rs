@@ -1,6 +1,6 @@
 //! What the agent knows of its node, and the topology that follows from it.
 
-use std::net::IpAddr;
+use std::{net::IpAddr, sync::Arc};
 
 use ipnet::IpNet;
 use tracing::{info, warn};
@@ -11,6 +11,7 @@ use super::{
     socket_lb::SocketLb,
 };
 use crate::{
+    cluster::peers::Peers,
     health::observations::Mode,
     host::{
         nat,
@@ -30,6 +31,8 @@ pub struct NodeView {
     addresses: Option<NodeAddresses>,
     /// `None` until they have been listed.
     service_ranges: Option<Vec<IpNet>>,
+    /// Likewise, and always but for direct server return.
+    peers: Option<Arc<Peers>>,
     socket_lb: Option<Mode>,
     pods_are_cut_off: bool,
 }
@@ -41,6 +44,7 @@ impl NodeView {
             listing_error: None,
             addresses: None,
             service_ranges: matches!(source, Source::Files(_)).then(Vec::new),
+            peers: None,
             socket_lb: None,
             pods_are_cut_off: false,
         }
@@ -63,6 +67,11 @@ impl NodeView {
         self.service_ranges.replace(ranges) != self.service_ranges
     }
 
+    /// Returns whether the topology may have changed.
+    pub fn set_peers(&mut self, peers: Peers) -> bool {
+        self.peers.replace(peers.into()) != self.peers
+    }
+
     pub fn network(&self) -> &Network {
         &self.network
     }
@@ -78,6 +87,7 @@ impl NodeView {
         topology.host_sockets_only = settings.socket_lb.host_only(plan, &topology);
         topology.paths_by_pod = settings.socket_lb == SocketLb::Auto;
         topology.outlier_detection = settings.outlier_detection;
+        topology.peers = self.peers.clone();
         topology.pod_ranges = rules.pod_ranges(node.map(|it| &*it.pod_cidrs));
         if let Some(ranges) = &self.service_ranges {
             // A lone address may be a ClusterIP that a local DNS cache has taken.

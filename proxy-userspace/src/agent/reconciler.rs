@@ -121,6 +121,10 @@ impl Reconciler {
         self.plan.watch_pools(interest);
     }
 
+    pub fn stop_unwrapping(&mut self) {
+        self.plan.set_unwraps(false);
+    }
+
     pub fn set_outliers(&mut self, outliers: OutliersByService) {
         self.plan.set_outliers(outliers);
     }

@@ -5,7 +5,7 @@ use std::{net::SocketAddr, path::PathBuf, time::Duration};
 use ipnet::IpNet;
 use proxy_common::OutlierDetection;
 
-use super::{node_reporter::TaintPolicy, socket_lb::SocketLb, termination_log::TerminationLog};
+use super::{socket_lb::SocketLb, termination_log::TerminationLog};
 use crate::{
     cluster::client::ApiAccess,
     datapath::FlowLimit,
@@ -18,6 +18,12 @@ use crate::{
 pub enum Source {
     Api(ApiAccess),
     Files(PathBuf),
+}
+
+#[derive(Clone, Debug)]
+pub struct TaintPolicy {
+    pub enabled: bool,
+    pub key: String,
 }
 
 #[derive(Clone, Debug)]

@@ -37,6 +37,7 @@ struct Findings {
     tables: Option<Failure>,
     canary: Option<Failure>,
     pins: Option<String>,
+    dsr: Option<String>,
 }
 
 /// What a round of checks has put right, that others must follow up.
@@ -67,6 +68,11 @@ impl Verifier {
                 raise(&self.events, shortage.reason, shortage.message.into());
             }
         }
+        let suspensions = datapath.dsr_suspensions();
+        if let Some(message) = suspensions.clone().filter(|_| suspensions != self.found.dsr) {
+            raise(&self.events, "DirectReturnFails", message);
+        }
+        self.found.dsr = suspensions;
         self.check_pins(datapath);
         if self.found.tables.is_none() {
             let damage = datapath.audit_step().err().map(|error| format!("{error:#}"));
@@ -221,7 +227,7 @@ impl Verifier {
             canary: found.canary.clone().map(unmended),
             synced,
             inherited: !synced && serves,
-            warnings: (found.pins.iter().chain(&found.tc.warnings).cloned())
+            warnings: (found.pins.iter().chain(&found.dsr).chain(&found.tc.warnings).cloned())
                 .chain(preceded)
                 .chain(
                     self.shortages.iter().filter(|it| it.is_active()).map(|it| it.message.into()),

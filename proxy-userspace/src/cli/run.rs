@@ -1,6 +1,6 @@
 use std::{path::PathBuf, time::Duration};
 
-use anyhow::Result;
+use anyhow::{Result, ensure};
 use clap::{
     ArgAction, Args,
     builder::{PossibleValuesParser, TypedValueParser},
@@ -8,7 +8,7 @@ use clap::{
 };
 use ipnet::IpNet;
 use procfs::{Current as _, Meminfo};
-use proxy_common::OutlierDetection;
+use proxy_common::{Balance, Forwarding, OutlierDetection};
 use tracing::warn;
 
 use super::{
@@ -18,13 +18,13 @@ use super::{
 };
 use crate::{
     agent::{self, Settings, SocketLb, Source, TaintPolicy, TerminationLog},
-    cluster::facts::Annotation,
+    cluster::facts::{Annotated, Annotation},
     datapath::FlowLimit,
     host::{
         node_ports::{AddressRule, NodePortAddresses},
-        topology::{Names, NetworkSettings},
+        topology::{Modes, Names, NetworkSettings},
     },
-    plan::Size,
+    plan::{Size, node_seed},
 };
 
 /// Balance this node's Services. The datapath goes on serving after the agent exits
@@ -66,8 +66,16 @@ pub struct Run {
     socket_lb: SocketLb,
 
     /// What to do about a backend that does not answer this node's clients
-    #[arg(long, value_name = "MODE", default_value = "eject", value_parser = outlier_detection())]
+    #[arg(long, value_name = "MODE", default_value = "eject", value_parser = mode::<OutlierDetection>())]
     outlier_detection: OutlierDetection,
+
+    /// How a new connection's backend is picked. With a hash, every node picks the same [default: random]
+    #[arg(long, value_name = "MODE", value_parser = mode::<Balance>())]
+    balance: Option<Balance>,
+
+    /// How outside clients reach backends on other nodes. direct and dsr pass by this node's firewall
+    #[arg(long, value_name = "MODE", default_value = "stack", value_parser = mode::<Forwarding>())]
+    forwarding: Forwarding,
 
     /// Keep metrics of connections and failures for up to this many Services, with 7 series each
     #[arg(long, value_name = "COUNT", default_value_t = 0, value_parser = value_parser!(u16).range(..=5000))]
@@ -108,6 +116,17 @@ impl Run {
     pub fn execute(mut self) -> Result<()> {
         let termination_log = TerminationLog(self.termination_log);
         let honoured = (self.kube_proxy.read())
+            .and_then(|honoured| {
+                ensure!(
+                    self.forwarding != Forwarding::Dsr || self.from_file.is_none(),
+                    "--forwarding=dsr needs the cluster's Nodes, which --from-file lacks; use direct"
+                );
+                ensure!(
+                    self.forwarding != Forwarding::Dsr || !honoured.nat.masquerade_all,
+                    "--forwarding=dsr shows backends their clients, which masqueradeAll forbids; remove one of them"
+                );
+                Ok(honoured)
+            })
             .inspect_err(|cause| termination_log.write(&format!("socklb cannot start: {cause}")))?;
         self.logging.or_as_in(&honoured).start();
         honoured.warnings.iter().for_each(|warning| warn!("{warning}"));
@@ -123,11 +142,17 @@ impl Run {
             );
         }
         let node_ports = honoured.node_ports(self.nodeport_addresses);
+        let node_name = self.cluster.node_name()?;
+        let modes = Modes {
+            balance: self.balance.or(honoured.balance).unwrap_or_default(),
+            forwarding: self.forwarding,
+            node_seed: node_seed(&node_name),
+        };
         let settings = Settings {
             source: self
                 .from_file
                 .map_or_else(|| Source::Api(self.cluster.api.access()), Source::Files),
-            node_name: self.cluster.node_name()?,
+            node_name,
             health_address: self.places.addresses().health,
             metrics_address: self.places.addresses().metrics,
             cgroup_root: self.places.cgroup_root,
@@ -147,6 +172,7 @@ impl Run {
                 node_ports: NodePortAddresses(node_ports),
                 primary: honoured.primary_address(),
                 nat: honoured.nat.clone(),
+                modes,
             },
             external_ip_ranges: honoured
                 .no_external_ips
@@ -162,8 +188,9 @@ impl Run {
     }
 }
 
-fn outlier_detection() -> impl TypedValueParser<Value = OutlierDetection> {
-    PossibleValuesParser::new(OutlierDetection::ALL.map(OutlierDetection::as_str))
+/// For a flag that has its annotation's values.
+fn mode<T: Annotated + Default + Send + Sync>() -> impl TypedValueParser<Value = T> {
+    PossibleValuesParser::new(T::VALUES.iter().map(|value| value.word()))
         .map(|word| Annotation::parse(Some(&word)).value().unwrap_or_default())
 }
 

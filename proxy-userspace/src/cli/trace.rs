@@ -234,6 +234,17 @@ fn words(outcome: Outcome) -> &'static str {
         Outcome::NotOpen => "refused: this node has no such connection",
         Outcome::UnknownPort => "refused: the Service has no such port",
         Outcome::UnknownAddress => "dropped: no Service has this address",
+        Outcome::Direct => "forwarded past the node's stack",
+        Outcome::Wrapped => "wrapped for the backend's node",
+        Outcome::Unwrapped => "unwrapped, and answered from this node",
+        Outcome::Retried => "no answer when wrapped, so the SYN was sent again unwrapped",
+        Outcome::NotWrapped => {
+            "dropped: it is too big for the route to its backend's node, or has none"
+        }
+        Outcome::Misdelivered => {
+            "dropped: it came wrapped, and not whole or for no backend on this node"
+        }
+        Outcome::Forged => "dropped: it is wrapped, but not by a node of the cluster",
     }
 }
 

@@ -12,7 +12,7 @@ use std::{
 
 use foldhash::{HashSet, quality::FixedState};
 use ipnet::IpNet;
-use proxy_common::{Family, OutlierDetection, Path, Protocol};
+use proxy_common::{Balance, Family, Forwarding, NodeId, OutlierDetection, Path, Protocol};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, PartialOrd, Ord)]
 pub enum Kind {
@@ -117,6 +117,24 @@ impl Annotated for OutlierDetection {
     }
 }
 
+impl Annotated for Balance {
+    const NAME: &str = "socklb/balance";
+    const VALUES: &[Self] = &Self::ALL;
+
+    fn word(self) -> &'static str {
+        self.as_str()
+    }
+}
+
+impl Annotated for Forwarding {
+    const NAME: &str = "socklb/forwarding";
+    const VALUES: &[Self] = &Self::ALL;
+
+    fn word(self) -> &'static str {
+        self.as_str()
+    }
+}
+
 impl<T: Annotated> Annotation<T> {
     pub fn parse(written: Option<&str>) -> Self {
         let known = |text| T::VALUES.iter().copied().find(|value| value.word() == text);
@@ -171,14 +189,36 @@ pub struct Service {
     /// For the pods that dial it.
     pub path: Annotation<Path>,
     pub outlier_detection: Annotation<OutlierDetection>,
+    pub balance: Annotation<Balance>,
+    pub forwarding: Annotation<Forwarding>,
     /// `None` if it has only its ClusterIPs.
     pub exposure: Option<Box<Exposure>>,
 }
 
 impl Service {
-    /// What is wrong with its annotations.
-    pub fn complaint(&self) -> Option<String> {
-        let complaints = [self.path.complaint(), self.outlier_detection.complaint()];
+    /// Its mode on a node that has this one. It may only step down, since the others pass by the
+    /// node's firewall.
+    pub fn forwarding_under(&self, node: Forwarding) -> Forwarding {
+        self.forwarding.value().map_or(node, |wanted| wanted.min(node))
+    }
+
+    /// What is wrong with its annotations, on a node that has this mode.
+    pub fn complaint(&self, node: Forwarding) -> Option<String> {
+        let step_up = self.forwarding.value().filter(|&wanted| wanted > node).map(|wanted| {
+            format!(
+                "its annotation {} asks for {}, and gets the node's {}; remove it, or raise --forwarding",
+                Forwarding::NAME,
+                wanted.as_str(),
+                node.as_str()
+            )
+        });
+        let complaints = [
+            self.path.complaint(),
+            self.outlier_detection.complaint(),
+            self.balance.complaint(),
+            self.forwarding.complaint(),
+            step_up,
+        ];
         complaints.into_iter().flatten().reduce(|first, next| format!("{first}. Also, {next}"))
     }
 
@@ -251,6 +291,16 @@ pub struct Endpoint {
     pub node_hint: Hint,
     /// Kept by name, because this node's zone can change.
     pub zone_hints: Option<Box<ZoneHints>>,
+}
+
+impl Endpoint {
+    pub fn node_id(&self) -> NodeId {
+        match self.node {
+            _ if self.local => NodeId::HERE,
+            Some(node) => NodeId::other(node.number()),
+            None => NodeId::NOWHERE,
+        }
+    }
 }
 
 /// Never empty. Most endpoints have none, and pay only for a thin pointer.

@@ -13,6 +13,7 @@ pub mod facts;
 pub mod files;
 pub mod lookup;
 pub mod node;
+pub mod peers;
 pub mod pods;
 mod response;
 mod servers;

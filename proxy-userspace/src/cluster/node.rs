@@ -19,6 +19,9 @@ use super::{
 };
 
 pub const CONDITION: &str = "ServiceProxyUnavailable";
+/// That condition's reason on a sound node with direct server return. Any other mode or release
+/// writes its own over it, so the claim cannot outlast a rollback.
+pub const UNWRAPS: &str = "VerifiedDsr";
 const TAINT_EFFECT: &str = "NoSchedule";
 const DRAIN_TAINT: &str = "ToBeDeletedByClusterAutoscaler";
 
@@ -59,6 +62,15 @@ impl Node {
     }
 }
 
+/// Of a Node's addresses, each with its type: at most one of each family, internal before external.
+pub fn primary_addresses<'a>(all: impl Iterator<Item = (&'a str, IpAddr)> + Clone) -> Vec<IpAddr> {
+    let of_type = |wanted| all.clone().filter(move |(kind, _)| *kind == wanted).map(|(_, it)| it);
+    let primary = |family| {
+        of_type("InternalIP").chain(of_type("ExternalIP")).find(|&it| Family::of(it) == family)
+    };
+    Family::ALL.into_iter().filter_map(primary).collect()
+}
+
 fn is_ours(taint: &Value, key: &str) -> bool {
     taint["key"] == key && taint["effect"] == TAINT_EFFECT
 }
@@ -92,19 +104,15 @@ impl Watched for Node {
         let text = |value: &Value| value.as_str().unwrap_or_default().to_owned();
         let ours = status.conditions.into_iter().flatten().find(|it| it["type"] == CONDITION);
         let addresses = status.addresses.unwrap_or_default();
-        let primary = |family| {
-            let of_type =
-                |kind: &'static str| addresses.iter().filter(move |it| it["type"] == kind);
-            (of_type("InternalIP").chain(of_type("ExternalIP")))
-                .filter_map(|it| decode::lenient_ip(it["address"].as_str()?))
-                .find(|&address| Family::of(address) == family)
-        };
+        let addresses = addresses.iter().filter_map(|it| {
+            Some((it["type"].as_str()?, decode::lenient_ip(it["address"].as_str()?)?))
+        });
         let node = Self {
             version: text(&metadata["resourceVersion"]),
             deleting: !metadata["deletionTimestamp"].is_null(),
             taints: spec["taints"].as_array().cloned().unwrap_or_default(),
             zone: metadata["labels"]["topology.kubernetes.io/zone"].as_str().map(Into::into),
-            primary_addresses: Family::ALL.into_iter().filter_map(primary).collect(),
+            primary_addresses: primary_addresses(addresses),
             pod_cidrs: decode::cidrs(&spec["podCIDRs"]),
             condition: ours.map(|condition| Condition {
                 unavailable: condition["status"] == "True",

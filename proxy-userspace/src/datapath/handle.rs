@@ -7,7 +7,7 @@ use std::{
 };
 
 use anyhow::{Context as _, Result, anyhow, bail, ensure};
-use proxy_common::{Counter, Frontend, HealthPort, Set, State};
+use proxy_common::{Counter, Forwarding, Frontend, HealthPort, Set, State};
 use tracing::warn;
 
 use super::{
@@ -129,6 +129,7 @@ impl Datapath {
             .or_else(|| Some(self.holding.instance()?.tables.node.host_sockets_only()));
         if let Some(instance) = self.holding.instance() {
             topology.service_ranges.get_or_insert_with(|| instance.tables.node.service_ranges());
+            topology.peers.get_or_insert_with(|| instance.tables.node.peers.written().into());
             topology.pod_ranges = topology.pod_ranges.or(instance.tables.node.pod_ranges());
         }
         self.tc_hooks.set_topology(topology.clone());
@@ -383,6 +384,11 @@ impl Datapath {
     /// The kernel memory of each map, in bytes.
     pub fn map_bytes(&self) -> Vec<(&'static str, u64)> {
         self.holding.instance().map(Instance::map_bytes).unwrap_or_default()
+    }
+
+    pub fn dsr_suspensions(&self) -> Option<String> {
+        let is_dsr = self.topology.modes.forwarding == Forwarding::Dsr;
+        self.holding.instance().filter(|_| is_dsr)?.tables.node.peers.suspensions()
     }
 
     pub fn counter(&self, counter: Counter) -> Option<u64> {

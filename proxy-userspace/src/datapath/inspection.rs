@@ -8,7 +8,9 @@ use std::{
 };
 
 use anyhow::{Context as _, Result, bail, ensure};
-use proxy_common::{Counter, Flow, Frontend, Host, Interface, PodKey, PodRecord, State, Task};
+use proxy_common::{
+    Counter, Flow, Frontend, Host, Interface, PodKey, PodRecord, ServiceOptions, State, Task,
+};
 use serde::Serialize;
 
 use super::{
@@ -35,7 +37,12 @@ use super::{
     tables::writer::{Capacity, Usage},
 };
 use crate::{
-    host::{netfilter::conflicts::Served, network::Network, topology::Role},
+    cluster::peers::Peers,
+    host::{
+        netfilter::conflicts::Served,
+        network::Network,
+        topology::{Modes, Role},
+    },
     plan::Target,
 };
 
@@ -99,6 +106,23 @@ impl Inspection {
     pub fn wanted_path(&self, service: u64) -> Option<proxy_common::Path> {
         let options = self.instance.tables.node.service_options.written.get(&service)?;
         proxy_common::Path::from_code(options.path)
+    }
+
+    pub fn modes(&self) -> Modes {
+        self.instance.tables.node.modes()
+    }
+
+    /// By [`Set::service`](proxy_common::Set::service).
+    pub fn service_options(&self) -> &HashMap<u64, ServiceOptions> {
+        &self.instance.tables.node.service_options.written
+    }
+
+    pub fn peers(&self) -> Peers {
+        self.instance.tables.node.peers.written()
+    }
+
+    pub fn dsr_suspensions(&self) -> Option<String> {
+        self.instance.tables.node.peers.suspensions()
     }
 
     pub fn has_node_ports(&self, address: IpAddr) -> bool {

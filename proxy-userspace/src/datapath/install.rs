@@ -74,7 +74,7 @@ impl Installer<'_> {
         let capacity = Capacity::for_plan(plan);
         memory.ensure_room(capacity.bytes() + LOADING_BYTES)?;
         let Loaded { mut instance, grace, log } =
-            Instance::load(self.pins, number, capacity, flows, running)?;
+            Instance::load(self.pins, number, capacity, flows, topology.peer_capacity(), running)?;
         let keeper = Keeper::fill(&mut instance.tables, grace, plan, topology, generation)?;
         Ok(Owned { instance, keeper, log })
     }

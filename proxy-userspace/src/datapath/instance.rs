@@ -51,6 +51,7 @@ impl Instance {
         number: u64,
         capacity: Capacity,
         flows: FlowLimit,
+        peers: u32,
         running: Option<&Self>,
     ) -> Result<Loaded> {
         live::drop_unusable(pins)?;
@@ -69,6 +70,9 @@ impl Instance {
             (specs::ADDRESSES.name, topology::LIMIT as u32),
             (specs::INTERFACES.name, topology::LIMIT as u32 + 1),
             (specs::SUBNETS.name, 3 * topology::LIMIT as u32),
+            (specs::DSR_NODES.name, peers),
+            (specs::NODE_ADDRESSES.name, peers),
+            (specs::DSR_TRIALS.name, peers),
             (specs::HEALTH_PORTS.name, capacity.frontends.clamp(4096, u16::MAX.into())),
         ];
         let shared =

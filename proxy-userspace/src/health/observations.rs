@@ -2,7 +2,10 @@
 
 use std::time::Instant;
 
+use proxy_common::{Balance, Forwarding};
 use serde::Serialize;
+
+use crate::host::topology;
 
 /// Something that is wrong now.
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -37,6 +40,25 @@ pub struct Modes {
     /// Only under `--socket-lb=auto`.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub pod_paths: Option<Mode>,
+    /// These two only where they are not the default.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub balance: Option<Mode>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub forwarding: Option<Mode>,
+}
+
+impl Modes {
+    pub fn show(&mut self, topology::Modes { balance, forwarding, .. }: topology::Modes) {
+        let mode = |value, reason: &str| Mode { value, reason: reason.into(), is_degraded: false };
+        self.balance = (balance != Balance::Random)
+            .then(|| mode(balance.as_str(), "for each Service that has no socklb/balance"));
+        self.forwarding = (forwarding != Forwarding::Stack).then(|| {
+            mode(
+                forwarding.as_str(),
+                "outside clients of other nodes' backends pass by netfilter here",
+            )
+        });
+    }
 }
 
 /// What the datapath thread last read back from the kernel.

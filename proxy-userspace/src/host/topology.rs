@@ -1,15 +1,18 @@
 //! Which interfaces the packet path hooks, and what it must know of each. Pure.
 
-use std::{cmp::Reverse, collections::BTreeMap, net::IpAddr, ops::RangeInclusive};
+use std::{cmp::Reverse, collections::BTreeMap, net::IpAddr, ops::RangeInclusive, sync::Arc};
 
 use ipnet::IpNet;
-use proxy_common::{Address, AddressRange, Family, Interface, OutlierDetection, Timeouts};
+use proxy_common::{
+    Address, AddressRange, Balance, Family, Forwarding, Interface, OutlierDetection, Timeouts,
+};
 
 use super::{
     nat::{self, NatRules},
     network::{Link, NetnsId, Network},
     node_ports::NodePortAddresses,
 };
+use crate::cluster::peers::Peers;
 
 /// Of interfaces, and of addresses with NodePorts.
 pub const LIMIT: usize = 8000;
@@ -41,6 +44,16 @@ pub struct NetworkSettings {
     /// In place of the Node's primary address of its family.
     pub primary: Option<IpAddr>,
     pub nat: NatRules,
+    pub modes: Modes,
+}
+
+/// How backends are picked and reached, for Services that ask for nothing else.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub struct Modes {
+    pub balance: Balance,
+    pub forwarding: Forwarding,
+    /// A hash of the node's name, which stands in for its sockets' source address.
+    pub node_seed: u32,
 }
 
 /// `--interfaces`. A name may end in `*`, and one that begins with `!` is never hooked.
@@ -122,6 +135,9 @@ pub struct Topology {
     pub service_ranges: Option<Vec<IpNet>>,
     pub pod_ranges: Option<[AddressRange; 2]>,
     pub masquerade_all: bool,
+    pub modes: Modes,
+    /// `None` keeps what is in the kernel.
+    pub peers: Option<Arc<Peers>>,
     pub timeouts: Timeouts,
     /// No outside client can be served.
     pub failure: Option<String>,
@@ -237,7 +253,7 @@ impl Topology {
         let has_uplink = interfaces
             .iter()
             .any(|(_, hooked)| !hooked.interface.has(Interface::POD | Interface::CLOSED));
-        Self {
+        let mut topology = Self {
             interfaces: interfaces.into_iter().collect(),
             node,
             node_port_addresses,
@@ -252,13 +268,38 @@ impl Topology {
             service_ranges: None,
             pod_ranges: settings.nat.pod_ranges(None),
             masquerade_all: settings.nat.masquerade_all,
+            modes: settings.modes,
+            peers: None,
             timeouts: settings.nat.conntrack.over(network.timeouts),
             failure: (!has_uplink && settings.interfaces.choose_uplinks()).then(|| {
                 "--interfaces names no interface that can be hooked; compare it with `ip link`"
                     .into()
             }),
             warnings,
-        }
+        };
+        topology.warnings.extend(topology.stack_bound_uplinks());
+        topology
+    }
+
+    /// A warning about the uplinks on which `--forwarding` has no effect.
+    pub fn stack_bound_uplinks(&self) -> Option<String> {
+        let unfit = self.interfaces.iter().filter(|(index, it)| {
+            it.role == Role::Uplink && it.is_up && !it.interface.can_forward(**index)
+        });
+        let names = Vec::from_iter(unfit.map(|(_, it)| &*it.name).take(4));
+        (self.modes.forwarding != Forwarding::Stack && !names.is_empty()).then(|| {
+            format!(
+                "flows that use {} cross the node's stack whatever --forwarding says, as on any bridge's port or device with no Ethernet header; keep the firewall's forward rules for them",
+                names.join(", ")
+            )
+        })
+    }
+
+    /// How many elements the tables of nodes need.
+    pub fn peer_capacity(&self) -> u32 {
+        let is_needed = self.modes.forwarding == Forwarding::Dsr
+            || self.peers.as_ref().is_some_and(|peers| !peers.by_address.is_empty());
+        if is_needed { (Family::ALL.len() * Peers::MOST_NODES) as u32 } else { 1 }
     }
 }
 

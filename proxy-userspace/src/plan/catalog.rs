@@ -4,7 +4,7 @@ use std::{collections::BTreeMap, net::IpAddr, sync::Arc, time::SystemTime};
 
 use foldhash::{HashMap, HashSet};
 use ipnet::IpNet;
-use proxy_common::{Family, Frontend};
+use proxy_common::{Family, Forwarding, Frontend};
 
 use super::{
     frontends::FrontendKind,
@@ -39,6 +39,9 @@ pub struct Catalog {
     owned: HashMap<Name, Vec<Name>>,
     parts: HashMap<Name, Part>,
     zone: Option<Box<str>>,
+    pub forwarding: Forwarding,
+    /// Whether wrapped packets may open flows here.
+    unwraps: bool,
     guard: Guard,
     meshes: BTreeMap<Name, ControlPlane>,
     services_listed: bool,
@@ -50,6 +53,16 @@ pub struct Catalog {
 impl Catalog {
     pub fn allow_external_ips(&mut self, ranges: Option<Box<[IpNet]>>) {
         self.guard.allowed = ranges;
+    }
+
+    pub fn unwraps(&self) -> bool {
+        self.unwraps
+    }
+
+    pub fn set_unwraps(&mut self, unwraps: bool) {
+        self.unwraps = unwraps;
+        let exposed = self.services.iter().filter(|(_, it)| it.exposure.is_some());
+        self.dirty.extend(exposed.map(|(name, _)| name.clone()));
     }
 
     pub fn apply(&mut self, change: Change, problems: &mut Problems) {

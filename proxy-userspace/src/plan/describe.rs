@@ -38,6 +38,8 @@ pub struct Leads {
     pub affinity_seconds: u32,
     /// Whether some node has a backend.
     pub served_somewhere: bool,
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub direct_server_return: bool,
 }
 
 /// Writes each list out once, however many frontends have it.
@@ -73,6 +75,7 @@ impl Describer {
             source_ranges: self.ranges.entry(target.sources.clone()).or_insert_with(ranges).clone(),
             affinity_seconds: target.policy.affinity_seconds,
             served_somewhere: target.policy.served_somewhere != 0,
+            direct_server_return: target.is_dsr(),
         }
     }
 }

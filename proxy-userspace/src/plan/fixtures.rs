@@ -62,6 +62,8 @@ pub fn service(host: u8) -> Service {
         affinity_seconds: 0,
         path: Default::default(),
         outlier_detection: Default::default(),
+        balance: Default::default(),
+        forwarding: Default::default(),
         exposure: None,
     }
 }

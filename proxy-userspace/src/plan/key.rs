@@ -18,6 +18,11 @@ pub fn service_port(name: &Name, family: Family, port: &Port) -> u64 {
     service_key(name) << Set::PORT_BITS | port >> (u64::BITS - Set::PORT_BITS)
 }
 
+/// [`NatSettings::node_seed`](proxy_common::NatSettings::node_seed) for this node's name.
+pub fn node_seed(name: &str) -> u32 {
+    (hash(&[name.as_bytes()]) >> u32::BITS) as u32
+}
+
 /// FNV-1a. The trailing zeros carry the last bytes up into the high bits, which are the ones used.
 fn hash(parts: &[&[u8]]) -> u64 {
     let mut hash = fnv::FnvHasher::default();
@@ -33,6 +38,11 @@ mod tests {
     use proxy_common::Protocol::{Tcp, Udp};
 
     use super::*;
+
+    #[test]
+    fn a_nodes_seed_never_changes() {
+        assert_eq!(node_seed("node-a"), 0x083f_45b5);
+    }
 
     #[test]
     fn a_service_ports_hash_never_changes() {

@@ -32,7 +32,7 @@ mod trim;
 
 pub use self::{
     catalog::Trigger,
-    key::service_key,
+    key::{node_seed, service_key},
     outliers::{Outlier, OutliersByService},
     planner::Plan,
     pools::{Interest, Member, Pool, PoolUpdate, ServicePools},

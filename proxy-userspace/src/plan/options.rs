@@ -2,7 +2,7 @@
 
 use std::collections::HashMap;
 
-use proxy_common::ServiceOptions;
+use proxy_common::{Forwarding, ServiceOptions};
 
 use super::key::service_key;
 use crate::cluster::facts::{Name, Service};
@@ -19,6 +19,8 @@ impl Options {
         let options = |service: &Service| ServiceOptions {
             path: service.path.value().map_or(0, |path| path as u8),
             outlier_detection: service.outlier_detection.value().unwrap_or_default() as u8,
+            balance: service.balance.value().map_or(0, |balance| balance as u8),
+            by_stack: (service.forwarding.value() == Some(Forwarding::Stack)).into(),
             ..Default::default()
         };
         let planned = service.map(options).filter(|it| *it != ServiceOptions::default());

@@ -3,7 +3,7 @@
 use std::{collections::HashMap, net::IpAddr};
 
 use ipnet::IpNet;
-use proxy_common::{Frontend, HealthPort, ServiceOptions};
+use proxy_common::{Forwarding, Frontend, HealthPort, ServiceOptions};
 
 use super::{
     admission::Admission,
@@ -20,7 +20,7 @@ use super::{
     size::Size,
     target::Target,
 };
-use crate::cluster::facts::{Change, Kind, Name, Service};
+use crate::cluster::facts::{Change, Kind, Name};
 
 /// What the kernel should hold.
 pub struct Plan {
@@ -68,6 +68,17 @@ impl Plan {
     pub fn allowing_external_ips(mut self, ranges: Option<Box<[IpNet]>>) -> Self {
         self.catalog.allow_external_ips(ranges);
         self
+    }
+
+    pub fn with_forwarding(mut self, forwarding: Forwarding) -> Self {
+        self.catalog.forwarding = forwarding;
+        self.set_unwraps(forwarding == Forwarding::Dsr);
+        self
+    }
+
+    /// Whether other nodes' wrapped packets may open flows, which can outlast the mode.
+    pub fn set_unwraps(&mut self, unwraps: bool) {
+        self.catalog.set_unwraps(unwraps);
     }
 
     pub fn apply(&mut self, change: Change) {
@@ -214,7 +225,7 @@ impl Plan {
                 Trouble::UnservedProtocol,
                 service.and_then(|it| problems::unserved(&it.unserved_ports)),
             ),
-            (Trouble::InvalidAnnotation, service.and_then(Service::complaint)),
+            (Trouble::InvalidAnnotation, service.and_then(|it| it.complaint(catalog.forwarding))),
             (Trouble::AddressRefused, planned.refused.map(problems::refused)),
         ] {
             self.problems.set(

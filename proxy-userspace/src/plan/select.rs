@@ -71,6 +71,12 @@ pub fn serving(candidates: &[Candidate<'_>], is_left: impl Fn(&Candidate<'_>) ->
     candidates.iter().filter(serves).map(|it| it.backend).collect()
 }
 
+/// The same backends, each with its node. `candidates` has them all, in order.
+pub fn with_nodes(backends: &Backends, candidates: &[Candidate<'_>]) -> Backends {
+    let chosen = candidates.iter().filter(|it| backends.binary_search(&it.backend).is_ok());
+    chosen.map(|it| it.backend.on(it.endpoint.node_id())).collect()
+}
+
 fn zone_hint(endpoint: &Endpoint, zone: Option<&str>) -> Hint {
     match &endpoint.zone_hints {
         None => Hint::Absent,

@@ -2,7 +2,7 @@
 
 use std::collections::BTreeMap;
 
-use proxy_common::{Family, Frontend, Policy, Protocol};
+use proxy_common::{Family, Forwarding, Frontend, Policy, Protocol};
 
 use super::{
     catalog::Catalog,
@@ -104,7 +104,7 @@ impl ServicePlan {
             let internal = Target {
                 sources: Backends::default(),
                 outside: eligible.clone(),
-                eligible,
+                eligible: eligible.clone(),
                 serving,
                 policy: Policy {
                     affinity_seconds: service.affinity_seconds,
@@ -116,20 +116,34 @@ impl ServicePlan {
             };
             let external = Target {
                 eligible: cluster.clone(),
-                outside,
+                outside: outside.clone(),
                 policy: Policy {
                     local: (policy == TrafficPolicy::Local).into(),
                     ..internal.policy
                 },
                 ..internal.clone()
             };
+            let may_come_wrapped = catalog.unwraps()
+                && policy == TrafficPolicy::Cluster
+                && port.protocol != Protocol::Sctp
+                && service.external_addresses().next().is_some();
+            let mut addressed = external.clone();
+            if may_come_wrapped {
+                let serving = select::serving(&candidates, is_left);
+                addressed.serving = select::with_nodes(&serving, &candidates);
+                if service.forwarding_under(catalog.forwarding) == Forwarding::Dsr {
+                    addressed.outside = select::with_nodes(&external.outside, &candidates)
+                        .or_twin(&addressed.serving);
+                }
+            }
             for (kind, frontend) in frontends(service, address, port) {
                 let target = match (kind, &ranges) {
                     (FrontendKind::ClusterIp, _) => internal.clone(),
+                    (FrontendKind::NodePort, _) => external.clone(),
                     (FrontendKind::Balancer, Some(ranges)) => {
-                        Target { sources: ranges[family as usize].clone(), ..external.clone() }
+                        Target { sources: ranges[family as usize].clone(), ..addressed.clone() }
                     }
-                    _ => external.clone(),
+                    _ => addressed.clone(),
                 };
                 plan.offer(kind, frontend, target, catalog);
             }

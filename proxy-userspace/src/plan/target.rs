@@ -7,7 +7,7 @@ use std::{
 };
 
 use ipnet::IpNet;
-use proxy_common::{Backend, Policy, Run, Set};
+use proxy_common::{Backend, NodeId, Policy, Run, Set};
 use siphasher::sip128::SipHasher13;
 use zerocopy::IntoBytes as _;
 
@@ -97,6 +97,11 @@ impl Target {
     /// In the order of [`Set::runs`].
     pub fn runs(&self) -> [&Backends; 4] {
         [&self.sources, &self.eligible, &self.outside, &self.serving]
+    }
+
+    /// Whether outside clients' packets are wrapped for their backends' nodes.
+    pub fn is_dsr(&self) -> bool {
+        self.outside.first().is_some_and(|backend| backend.node != NodeId::UNSAID)
     }
 
     pub fn stored_at(&self, [sources, eligible, outside, serving]: [Run; 4]) -> Set {

@@ -101,9 +101,10 @@ fn with_proxy(
     })
 }
 
-/// The marks are those of socklb's run, of its run in host mode, and of kube-proxy's.
+/// The marks are those of socklb's run, of its runs in host mode and with direct forwarding, and of
+/// kube-proxy's.
 macro_rules! networks {
-    ($($name:ident: $pods:ident beside $mode:ident, $($own:ident)?, $($host:ident)?, $($kube:ident)?;)*) => {$(
+    ($($name:ident: $pods:ident beside $mode:ident, $($own:ident)?, $($host:ident)?, $($direct:ident)?, $($kube:ident)?;)*) => {$(
         mod $name {
             use super::*;
 
@@ -120,6 +121,12 @@ macro_rules! networks {
             }
 
             #[test]
+            $(#[$direct = "slow, so only `cargo xtask test --full` runs it"])?
+            fn socklb_passes_it_with_direct_forwarding() -> Result<()> {
+                with_proxy(PodNetwork::$pods, Proxy::Socklb, &["--forwarding=direct"], run_table)
+            }
+
+            #[test]
             $(#[$kube = "slow, so only `cargo xtask test --full` runs it"])?
             fn kube_proxy_passes_the_table() -> Result<()> {
                 with_proxy(PodNetwork::$pods, Proxy::Kube(KubeProxyMode::$mode), &[], run_table)
@@ -128,10 +135,11 @@ macro_rules! networks {
     )*};
 }
 
-// The default run still has every pod network: the routed one in its guest, and the bridge in host mode.
+// The default run still has every pod network: the routed one in its guest, the bridge in host mode,
+// and two uplinks with direct forwarding.
 networks! {
-    routed: Routed beside Nftables, ignore, ignore, ignore;
-    bridge: Bridge beside Nftables, ignore, , ignore;
-    overlay: Overlay beside Iptables, , ignore, ignore;
-    two_uplinks: TwoUplinks beside Iptables, , ignore, ignore;
+    routed: Routed beside Nftables, ignore, ignore, ignore, ignore;
+    bridge: Bridge beside Nftables, ignore, , ignore, ignore;
+    overlay: Overlay beside Iptables, , ignore, ignore, ignore;
+    two_uplinks: TwoUplinks beside Iptables, ignore, ignore, , ignore;
 }

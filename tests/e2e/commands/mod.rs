@@ -8,7 +8,7 @@ mod from_file;
 mod snapshots;
 mod symptoms;
 mod top;
-mod trace;
+pub mod trace;
 
 use std::process::Command;
 

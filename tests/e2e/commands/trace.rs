@@ -42,7 +42,7 @@ fn start_trace(lab: &Lab, arguments: &str) -> Result<Child> {
 }
 
 /// What a trace prints of `traffic`.
-fn traced(lab: &Lab, arguments: &str, traffic: &dyn Fn() -> Result<()>) -> Result<String> {
+pub fn traced(lab: &Lab, arguments: &str, traffic: &dyn Fn() -> Result<()>) -> Result<String> {
     let trace = start_trace(lab, arguments)?;
     traffic()?;
     Ok(String::from_utf8(trace.wait_with_output()?.stdout)?)

@@ -8,5 +8,5 @@ mod object;
 mod oracle;
 pub mod rig;
 mod sizing;
-mod transfers;
+pub mod transfers;
 pub mod wire;

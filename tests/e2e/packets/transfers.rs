@@ -21,7 +21,7 @@ use super::flow_table::FlowTable;
 use crate::{fixture::*, growth::await_metric};
 
 /// Sends that many megabytes, and reads them back.
-fn echo_megabytes(mut stream: &TcpStream, count: u8) -> Result<()> {
+pub fn echo_megabytes(mut stream: &TcpStream, count: u8) -> Result<()> {
     let mut noise = vec![0; 1 << 20];
     fastrand::Rng::with_seed(1).fill(&mut noise);
     let megabyte = |number: u8| [&noise[number.into()..], &noise[..number.into()]].concat();
@@ -41,13 +41,12 @@ fn echo_megabytes(mut stream: &TcpStream, count: u8) -> Result<()> {
 
 /// Node-b has no proxy, and is the router of both client and backend. Each direction narrows
 /// twice, so errors come from node-a itself and from beyond it, about packets on either side.
-#[test]
-fn a_hundred_megabytes_cross_a_smaller_mtu_with_offloads_on_and_off() -> Result<()> {
+pub fn cross_a_smaller_mtu(flags: &[&str]) -> Result<()> {
     let megabytes = if lab::guest::certificate().is_some() { 2 } else { 100 };
     ["on", "off"].into_iter().try_for_each(|offloads| {
         in_lab(|lab| {
             let web = lab.api.balanced("web", 1, Value::Null, &[B1])?;
-            let _agent = lab.start_agent(NodeA, &[])?;
+            let _agent = lab.start_agent(NodeA, flags)?;
             for (place, devices) in [(NodeA, "eth0"), (NodeB, "eth0 b1 b2"), (B1, "eth0"), (B2, "eth0")] {
                 lab[place].sh(&format!("for it in {devices}; do ethtool -K $it rx {offloads} tx {offloads} gso {offloads} >/dev/null; done"))?;
             }
@@ -67,6 +66,11 @@ fn a_hundred_megabytes_cross_a_smaller_mtu_with_offloads_on_and_off() -> Result<
             Ok(())
         })
     })
+}
+
+#[test]
+fn a_hundred_megabytes_cross_a_smaller_mtu_with_offloads_on_and_off() -> Result<()> {
+    cross_a_smaller_mtu(&[])
 }
 
 /// A sender that leaves its checksum to the hardware hands us half of one, and a device without

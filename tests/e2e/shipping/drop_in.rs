@@ -114,10 +114,10 @@ fn the_file_sets_ports_logs_and_node_port_addresses_and_a_bad_one_is_fatal() -> 
             )
         };
         let config = format!("--config={}", file.display());
-        write("ipvs:\n  scheduler: sh\nmode: ipvs\n")?;
+        write("iptables:\n  syncPeriod: 30\n")?;
         assert_has(
             &crate::node::fail_to_start(lab, &[&config], 1)?,
-            &["config.conf:4: ipvs.scheduler"],
+            &["config.conf:4: iptables.syncPeriod"],
         );
 
         let other = V4.underlay(51);

@@ -65,7 +65,7 @@ fn count_key(table: u32, key: &Tuple, change: i64) {
 
 /// The prefilter counts a key before it is inserted and until after it is removed, so it has no
 /// false negative.
-#[inline(always)]
+#[inline(never)]
 pub fn enter(key: &Tuple, flow: SlotId) -> Entry {
     let Some(index) = flow_index.get(flow.table()) else { return Entry::Failed };
     count_key(flow.table(), key, 1);

@@ -1,12 +1,13 @@
 //! Shows each packet to its flow's state machine, which is [`Connection`].
 
-use proxy_common::{Connection, Phase, Segment, Side, Timeouts};
+use proxy_common::{Connection, Flow, Phase, Segment, Side, Timeouts};
 
 use super::slot::Handle;
 use crate::{
     maps,
     packet::{
         context::{self, PacketContext},
+        dsr,
         skb::Skb,
         wire::{self, FIN, SYN, Tcp},
     },
@@ -24,13 +25,20 @@ pub fn track(skb: Skb, flow: Handle, from: Side, ctx: &mut PacketContext) -> boo
     let Some(settings) = maps::settings() else { return false };
     let state = &mut flow.get().state;
     if ctx.packet.is_udp() {
-        state.track_udp(from, ctx.now, &settings.timeouts);
+        match flow.get().forwarding {
+            Flow::WRAPPED => state.track_udp_one_way(ctx.now, &settings.timeouts),
+            _ => state.track_udp(from, ctx.now, &settings.timeouts),
+        }
         return false;
     }
     if ctx.packet.is_sctp() {
         return socklb_track_sctp(flow.argument(), (from == Side::Client).into()) != 0;
     }
     read_segment(skb, ctx);
+    if flow.get().forwarding == Flow::WRAPPED {
+        socklb_track_one_way(flow.argument());
+        return false;
+    }
     if !state.is_routine(&ctx.segment) {
         return socklb_track(flow.argument(), (from == Side::Client).into()) != 0;
     }
@@ -105,6 +113,19 @@ extern "C" fn socklb_track_sctp(id: u64, is_client: u64) -> u64 {
         #[inline(always)]
         |state, from, ctx, timeouts| state.track_sctp(from, &ctx.packet.chunk, ctx.now, timeouts),
     )
+}
+
+/// Only the client's packets write such a flow, so it needs no lock.
+#[unsafe(no_mangle)]
+#[inline(never)]
+extern "C" fn socklb_track_one_way(id: u64) -> u64 {
+    if let (Some(flow), Some(ctx), Some(settings)) =
+        (Handle::of_argument(id), context::current(), maps::settings())
+        && flow.get().state.track_tcp_one_way(&ctx.segment, ctx.now, &settings.timeouts)
+    {
+        dsr::was_answered(flow);
+    }
+    0
 }
 
 #[inline(always)]

@@ -93,7 +93,7 @@ fn count_down() {
     }
 }
 
-#[inline(always)]
+#[inline(never)]
 fn gives_way(owner: &Flow, expires: u32, is_urgent: bool, now: u32) -> bool {
     let has_waited = || {
         let timeout = maps::settings().map_or(0, |it| it.timeouts[Timeout::TimeWait]);

@@ -1,5 +1,6 @@
 mod cluster;
 mod findings;
+mod forwarding_mode;
 mod network;
 mod node;
 mod routes;
@@ -93,6 +94,9 @@ impl Doctor {
         let services = listed.map(cluster::Listed::services).or_else(|| self.served_here());
         routes::examine(&mut found, services.as_ref().and_then(|it| it.endpoints.as_deref()));
         network::examine(&mut found, &self.places, services, &honoured.nat.conntrack);
+        if let Ok(Some(datapath)) = Inspection::open(&self.places.pins.pin_dir) {
+            forwarding_mode::examine(&mut found, &datapath);
+        }
         let conclusion = found.conclude();
         self.format.show(&found, Findings::write)?;
         Ok(conclusion)

@@ -5,14 +5,14 @@ mod text;
 mod topic;
 
 use std::{
-    collections::{BTreeMap, BTreeSet, HashSet},
+    collections::{BTreeMap, BTreeSet, HashMap, HashSet},
     net::IpAddr,
     path::{Path as FilePath, PathBuf},
 };
 
 use anyhow::{Context as _, Result};
 use clap::Args;
-use proxy_common::{Path, Set};
+use proxy_common::{Path, ServiceOptions, Set};
 use serde::Serialize;
 
 use self::{
@@ -30,7 +30,7 @@ use super::{
 use crate::{
     control::{AgentReport, Query},
     datapath::Inspection,
-    host::network::Network,
+    host::{network::Network, topology::Modes},
     plan::{
         describe::{Account, Directory},
         endpoints::{Located, Scope},
@@ -100,8 +100,9 @@ impl Explain {
         let is_own =
             |address: IpAddr| address.is_loopback() || network.assigned().any(|own| own == address);
         let subject = self.topic.subject(is_own);
-        let (held, accounts) =
+        let (mut held, accounts) =
             (self.topic.select(&subject, plan.targets())?, plan.accounts(&subject));
+        set_modes(&mut held, Modes::default(), &plan.service_options());
         let mut explanation =
             Explanation::new(held, &accounts.context(TOO_MANY)?, self.topic.setting(true, false));
         let endpoints = |scope: Scope| scope.pick(&plan.slices_for(&scope));
@@ -114,7 +115,8 @@ impl Explain {
         let (datapath, agent) = (Inspection::require(&self.pins.pin_dir)?, Agent::default());
         let subject = self.topic.subject(|address| datapath.has_node_ports(address));
         let accounts = agent.ask::<Vec<Account>>(&Query::Accounts(subject.clone()));
-        let held = self.topic.select(&subject, datapath.targets()?.iter())?;
+        let mut held = self.topic.select(&subject, datapath.targets()?.iter())?;
+        set_modes(&mut held, datapath.modes(), datapath.service_options());
         let report = agent.ask::<AgentReport>(&Query::Report).ok();
 
         let service = held.values().next().map(|it| Set::service(it.service_port));
@@ -141,7 +143,8 @@ impl Explain {
             || pods.iter().any(|pod| pod.path() == Some(Path::Packet))
             || frontends.iter().any(|story| story.is_guarded() || story.is_sctp());
         problems.extend(node::hooks(&datapath, pods_need_hooks)?);
-        problems.extend(node::obstacles(frontends, &datapath)?);
+        problems
+            .extend(node::obstacles(frontends, &datapath, || agent.endpoints(Scope::ThisNode))?);
         problems.extend(report.iter().flat_map(node::failing_checks));
         match (&accounts, &report) {
             (Err(cause), _) => {
@@ -204,6 +207,10 @@ impl Explain {
         explanation.unchecked.extend(unchecked);
         Ok(())
     }
+}
+
+fn set_modes(held: &mut BTreeMap<String, Held>, node: Modes, all: &HashMap<u64, ServiceOptions>) {
+    held.values_mut().for_each(|it| it.set_modes(node, all.get(&Set::service(it.service_port))));
 }
 
 impl Explanation {

@@ -1,9 +1,9 @@
 //! What on this node keeps a frontend's clients from their backends, whatever its tables say.
 
-use std::{collections::BTreeSet, net::SocketAddr};
+use std::{cell::LazyCell, collections::BTreeSet, net::SocketAddr};
 
 use anyhow::Result;
-use proxy_common::{Backend, BackendKey};
+use proxy_common::{Backend, BackendKey, Forwarding};
 
 use super::story::Story;
 use crate::{
@@ -16,6 +16,7 @@ use crate::{
         network::Network,
         topology::Role,
     },
+    plan::endpoints::Located,
 };
 
 /// Each costs two requests to the API server.
@@ -43,7 +44,11 @@ pub fn failing_checks(report: &AgentReport) -> impl Iterator<Item = String> {
 }
 
 /// Forwarding, and for the frontends that outside clients dial, the firewall and the flow table.
-pub fn obstacles(stories: &[Story], datapath: &Inspection) -> Result<Vec<String>> {
+pub fn obstacles(
+    stories: &[Story],
+    datapath: &Inspection,
+    local_endpoints: impl FnOnce() -> Vec<Located>,
+) -> Result<Vec<String>> {
     let is_external = |story: &&Story| match &story.api {
         Some(account) => account.kind != "ClusterIP",
         None => story.held.as_ref().is_some_and(|held| held.frontend.node_port != 0),
@@ -66,7 +71,14 @@ pub fn obstacles(stories: &[Story], datapath: &Inspection) -> Result<Vec<String>
     if exposed.is_empty() {
         return Ok(problems);
     }
-    let stopped = forwarding::stopped(&exposed);
+    let modes = Vec::from_iter(stories.iter().flat_map(|it| &it.held).map(|it| it.forwarding));
+    problems.extend(datapath.dsr_suspensions().filter(|_| modes.contains(&Forwarding::Dsr)));
+    let local = LazyCell::new(local_endpoints);
+    let is_filtered = |backend: &BackendKey| {
+        modes.contains(&Forwarding::Stack)
+            || local.iter().any(|it| it.address == backend.address.ip())
+    };
+    let stopped = forwarding::stopped(&Vec::from_iter(exposed.into_iter().filter(is_filtered)));
     problems.extend(stopped.iter().take(1).map(|(backend, rule)| {
         format!("{rule} stops outside clients on their way to {backend}; accept them there, unless that is meant")
     }));

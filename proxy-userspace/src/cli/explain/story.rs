@@ -2,14 +2,17 @@
 
 use std::net::SocketAddr;
 
-use proxy_common::{Frontend, Protocol};
+use proxy_common::{Balance, Forwarding, Frontend, Protocol, ServiceOptions};
 use serde::Serialize;
 
 use crate::{
     cli::output::some_of,
+    host::topology::Modes,
     outliers::OutlierReport,
     plan::describe::{Account, EndpointAccount, Leads, Rule},
 };
+
+const IN_SOCKET: &str = "in its socket";
 
 /// A frontend, as the tables hold it or would.
 #[derive(Clone)]
@@ -17,6 +20,24 @@ pub struct Held {
     pub frontend: Frontend,
     pub service_port: u64,
     pub leads: Leads,
+    pub balance: Balance,
+    /// For outside clients whose backend is on another node.
+    pub forwarding: Forwarding,
+}
+
+impl Held {
+    /// Applies the node's modes, and its Service's annotations.
+    pub fn set_modes(&mut self, node: Modes, options: Option<&ServiceOptions>) {
+        let options = options.copied().unwrap_or_default();
+        self.balance = Balance::from_code(options.balance).unwrap_or(node.balance);
+        if self.forwarding != Forwarding::Stack {
+            self.forwarding = match (options.by_stack, self.leads.direct_server_return) {
+                (0, true) => node.forwarding,
+                (0, false) => node.forwarding.min(Forwarding::Direct),
+                _ => Forwarding::Stack,
+            };
+        }
+    }
 }
 
 /// What all frontends' stories depend on.
@@ -120,6 +141,10 @@ fn differences(kernel: Option<&Leads>, planned: Option<&Leads>) -> [String; 2] {
                     "{} backend in the cluster",
                     if leads.served_somewhere { "some" } else { "no" }
                 ),
+                format!(
+                    "direct server return {}",
+                    if leads.direct_server_return { "on" } else { "off" }
+                ),
             ]
         })
     };
@@ -143,7 +168,7 @@ fn no_backend(rules: &[Rule], clients: &str) -> String {
 
 /// What happens to a connection from the host, a pod and outside. This follows the programs.
 pub fn fates(held: Option<&Held>, setting: Setting) -> [String; 3] {
-    let Some(Held { frontend, leads, .. }) = held else {
+    let Some(Held { frontend, leads, balance, forwarding, .. }) = held else {
         return [(); 3].map(|()| "not translated for this Service".into());
     };
     let guard = |otherwise: &str| match &leads.source_ranges[..] {
@@ -159,8 +184,14 @@ pub fn fates(held: Option<&Held>, setting: Setting) -> [String; 3] {
         } else {
             String::new()
         };
+        let hash = match (balance, place == IN_SOCKET) {
+            (Balance::Random, _) | (Balance::FlowHash, true) => "",
+            (Balance::FlowHash, false) => ", by a hash of its address and port",
+            (Balance::SourceHash, false) => ", by a hash of its address",
+            (Balance::SourceHash, true) => ", by a hash of its network namespace",
+        };
         (!backends.is_empty())
-            .then(|| format!("balanced {place} over {}{affinity}", some_of(backends, 4)))
+            .then(|| format!("balanced {place} over {}{hash}{affinity}", some_of(backends, 4)))
     };
     let by_packet = |place, backends| {
         let lack = if leads.served_somewhere {
@@ -172,7 +203,7 @@ pub fn fates(held: Option<&Held>, setting: Setting) -> [String; 3] {
     };
     let denied = if frontend.is_udp() { "unanswered" } else { "refused" };
     let host = guard(denied)
-        + &balanced("in its socket", &leads.backends).unwrap_or(format!("{denied}: no backend"));
+        + &balanced(IN_SOCKET, &leads.backends).unwrap_or(format!("{denied}: no backend"));
     let is_sctp = frontend.is(Protocol::Sctp);
     let host = if is_sctp { "not balanced: no hook sees the node's own SCTP".into() } else { host };
     if setting.is_loopback {
@@ -185,5 +216,13 @@ pub fn fates(held: Option<&Held>, setting: Setting) -> [String; 3] {
         || (frontend.is_udp() && leads.backends.is_empty());
     let pod =
         if needs_packets { by_packet("on its interface", &leads.backends) } else { host.clone() };
-    [host, pod, by_packet("at the uplink", &leads.outside_backends)]
+    let onward = match forwarding {
+        _ if leads.outside_backends.is_empty() => "",
+        Forwarding::Stack => "",
+        Forwarding::Direct => "; to another node it passes by this one's firewall",
+        Forwarding::Dsr => {
+            "; another node gets it wrapped and answers itself, if that runs dsr too"
+        }
+    };
+    [host, pod, by_packet("at the uplink", &leads.outside_backends) + onward]
 }

@@ -7,7 +7,7 @@ use std::{
 };
 
 use anyhow::{Result, ensure};
-use proxy_common::{Frontend, Set};
+use proxy_common::{Balance, Forwarding, Frontend, Set};
 
 use super::story::{Held, Setting};
 use crate::{
@@ -74,10 +74,11 @@ impl Topic {
         ensure!(selected.iter().map(|(_, it)| size(it)).sum::<usize>() <= MOST_ACCOUNTED, TOO_MANY);
         let mut describer = Describer::default();
         let held = |(&frontend, it): (&Frontend, &Target)| {
-            (
-                frontend.to_string(),
-                Held { frontend, service_port: it.service_port, leads: describer.leads(it) },
-            )
+            let (service_port, leads) = (it.service_port, describer.leads(it));
+            // The most that its policy allows, until the modes are applied.
+            let forwarding = if it.policy.local == 0 { Forwarding::Dsr } else { Forwarding::Stack };
+            let balance = Balance::default();
+            (frontend.to_string(), Held { frontend, service_port, leads, balance, forwarding })
         };
         Ok(selected.into_iter().map(held).collect())
     }

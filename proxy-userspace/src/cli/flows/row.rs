@@ -1,8 +1,11 @@
 //! One open connection, on either path.
 
-use std::{collections::HashMap, net::SocketAddr};
+use std::{
+    collections::HashMap,
+    net::{IpAddr, SocketAddr},
+};
 
-use proxy_common::{Flow, Frontend, Path, Phase, Protocol, Set};
+use proxy_common::{Flow, Forwarding, Frontend, Path, Phase, Protocol, Set};
 use serde::Serialize;
 
 use crate::{
@@ -35,6 +38,12 @@ pub struct Row {
     state: &'static str,
     masquerade: Option<SocketAddr>,
     expires_seconds: Option<u32>,
+    /// Only for a flow that is not forwarded by the stack alone.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    forwarding: Option<&'static str>,
+    /// The backend's node.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    wrapped_for: Option<IpAddr>,
 }
 
 /// Its client, frontend and backend. `None` for a flow that was for no Service.
@@ -51,6 +60,7 @@ pub fn ends(flow: &Flow) -> Option<[SocketAddr; 3]> {
 /// In conntrack's words.
 fn state(flow: &Flow) -> &'static str {
     match flow.state.phase {
+        _ if flow.protocol == Protocol::Udp as u8 && flow.forwarding == Flow::WRAPPED => "one_way",
         _ if flow.protocol == Protocol::Udp as u8 => {
             match (flow.state.is_assured, flow.state.backend.has_sent) {
                 (0, 0) => "unreplied",
@@ -99,6 +109,8 @@ impl Row {
             state: socket.state,
             masquerade: None,
             expires_seconds: None,
+            forwarding: None,
+            wrapped_for: None,
         }
     }
 
@@ -123,6 +135,12 @@ impl Row {
             state: state(flow),
             masquerade: (flow.masqueraded != 0).then_some(masquerade),
             expires_seconds: Some(flow.state.expires.saturating_sub(now)),
+            forwarding: match flow.forwarding {
+                Flow::DIRECT => Some(Forwarding::Direct.as_str()),
+                Flow::WRAPPED | Flow::DSR_END => Some(Forwarding::Dsr.as_str()),
+                _ => None,
+            },
+            wrapped_for: (flow.forwarding == Flow::WRAPPED).then(|| flow.masquerade.ip()),
         }
     }
 
@@ -135,15 +153,16 @@ impl Row {
     }
 
     pub fn cells(self) -> [String; 8] {
+        let wrapped = self.wrapped_for.map(|node| format!("wrapped for {node}"));
         let process = self.process.map(|it| it.to_string());
         [
-            self.path.into(),
+            self.forwarding.unwrap_or(self.path).into(),
             named(self.client, &[self.client_pod.as_deref(), process.as_deref()]),
             self.service.unwrap_or("?".into()),
             self.frontend,
             named(self.backend, &[self.backend_pod.as_deref()]),
             self.state.into(),
-            self.masquerade.map_or("-".into(), |it| it.to_string()),
+            self.masquerade.map(|it| it.to_string()).or(wrapped).unwrap_or("-".into()),
             self.expires_seconds.map_or("-".into(), |seconds| format!("{seconds}s")),
         ]
     }

@@ -5,6 +5,8 @@ use std::{
     path::PathBuf,
 };
 
+use proxy_common::Balance;
+
 use crate::{
     cli::flags::{Cluster, Places},
     host::{kube_proxy::METRICS_PORT, nat::NatRules, node_ports::AddressRule},
@@ -29,6 +31,7 @@ pub struct Honoured {
     pub(super) node_ports: Vec<AddressRule>,
     pub(super) no_localhost: bool,
     pub(super) bind_address: Option<IpAddr>,
+    pub balance: Option<Balance>,
     pub no_external_ips: bool,
     pub nat: NatRules,
     pub json_logs: bool,

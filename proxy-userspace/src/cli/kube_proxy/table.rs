@@ -4,6 +4,7 @@
 use std::net::IpAddr;
 
 use ipnet::IpNet;
+use proxy_common::Balance;
 
 use super::{
     honoured::{Honoured, Mode},
@@ -70,9 +71,21 @@ fn mode(it: &mut Honoured, text: &str) -> Kept {
         "iptables" => keep(&mut it.mode, Mode::Iptables),
         "nftables" => keep(&mut it.mode, Mode::Nftables),
         "ipvs" => keep(&mut it.mode, Mode::Ipvs).and(Ok(Some(
-            "socklb uses no IPVS: backends are picked at random, and ClusterIPs answer no ping; set iptables",
+            "socklb uses no IPVS, so ClusterIPs answer no ping; set iptables, and --balance in place of a hashing scheduler",
         ))),
         _ => Err("give iptables, nftables or ipvs".into()),
+    }
+}
+
+/// kube-proxy gives `mh` the client's port too, and `sh` only its address.
+fn scheduler(it: &mut Honoured, text: &str) -> Kept {
+    match text {
+        "sh" => keep(&mut it.balance, Some(Balance::SourceHash)),
+        "mh" => keep(&mut it.balance, Some(Balance::FlowHash)),
+        "rr" | "wrr" => Ok(None),
+        _ => Ok(Some(
+            "socklb has no such scheduler, and picks at random; remove it, or see --balance",
+        )),
     }
 }
 
@@ -134,6 +147,7 @@ pub static SETTINGS: &[Setting] = &[
     ours("metricsBindAddress", "metrics-bind-address", Rule::Honoured(|it, text| keep(&mut it.metrics_address, Some(flags::address(text, METRICS_PORT)?)))),
     ours("nodePortAddresses", "nodeport-addresses", Rule::Honoured(node_ports)),
     setting("mode", "proxy-mode", Text, Rule::Honoured(mode)),
+    setting("ipvs.scheduler", "ipvs-scheduler", Text, Rule::Honoured(scheduler)),
     setting("bindAddress", "bind-address", Text, Rule::Honoured(bind_address)),
     setting("bindAddressHardFail", "bind-address-hard-fail", Bool, Rule::Honoured(|_, _| Ok(None))),
     setting("clusterCIDR", "cluster-cidr", Text, Rule::Honoured(cluster_cidr)),
@@ -188,7 +202,6 @@ pub static SETTINGS: &[Setting] = &[
     setting("", "boot-id-file", Text, warned(&[], NOT_HERE)),
     setting("", "machine-id-file", Text, warned(&[], NOT_HERE)),
 
-    setting("ipvs.scheduler", "ipvs-scheduler", Text, fatal(&["rr", "wrr", "lc", "wlc", "sed", "nq"], "socklb picks backends at random, so clients would lose theirs; remove it, and give those Services `sessionAffinity: ClientIP`")),
     setting("", "cleanup", Bool, fatal(&[], "run `socklb cleanup` for socklb's hooks, or kube-proxy itself for its rules")),
     setting("", "init-only", Bool, fatal(&[], "run `socklb prepare`")),
     setting("", "write-config-to", Text, fatal(&[], "socklb writes no configuration; run kube-proxy for that")),

@@ -68,6 +68,23 @@ fn node_ports_stay_on_the_addresses_that_the_mode_had() {
 }
 
 #[test]
+fn hashing_schedulers_are_honoured_and_those_that_weigh_load_are_warned_about() {
+    use proxy_common::Balance::{FlowHash, SourceHash};
+    for (scheduler, balance, is_warned) in [
+        ("sh", Some(SourceHash), false),
+        ("mh", Some(FlowHash), false),
+        ("rr", None, false),
+        ("lc", None, true),
+        ("dh", None, true),
+    ] {
+        let honoured = read(&format!("{HEAD}ipvs: {{scheduler: {scheduler}}}\nmode: ipvs"), "");
+        let Honoured { balance: found, warnings, .. } = honoured.unwrap();
+        let warning = warnings.iter().find(|it| it.starts_with("FILE:3: ipvs.scheduler"));
+        assert_eq!((found, warning.is_some()), (balance, is_warned), "{scheduler}");
+    }
+}
+
+#[test]
 fn what_has_no_effect_is_warned_about_with_its_place() {
     let file = format!(
         "kind: Other\nmode: x\n---\n{HEAD}# mode: x\nmode: ipvs\nportRange: 1-2\n\
@@ -92,11 +109,6 @@ fn a_mistake_gets_its_cause_and_place() {
     let with = |rest: &str| format!("{HEAD}{rest}");
     for (file, flags, expected) in [
         (with("mode: kernelspace"), "", "FILE:3: mode is \"kernelspace\": give iptables"),
-        (
-            with("ipvs:\n  scheduler: sh\nmode: ipvs"),
-            "",
-            "FILE:4: ipvs.scheduler is \"sh\": socklb picks",
-        ),
         (
             with("iptables:\n  syncPeriod: 30"),
             "",

@@ -95,6 +95,10 @@ pub struct Annotations<'a> {
     pub path: Option<Text<'a>>,
     #[serde(rename = "socklb/outlier-detection")]
     pub outlier_detection: Option<Text<'a>>,
+    #[serde(rename = "socklb/balance")]
+    pub balance: Option<Text<'a>>,
+    #[serde(rename = "socklb/forwarding")]
+    pub forwarding: Option<Text<'a>>,
 }
 
 impl<'a> Field<'a> for Annotations<'a> {
@@ -104,6 +108,8 @@ impl<'a> Field<'a> for Annotations<'a> {
             b"endpoints.kubernetes.io/last-change-trigger-time" => self.trigger_time = entry.text(),
             b"socklb/path" => self.path = entry.text(),
             b"socklb/outlier-detection" => self.outlier_detection = entry.text(),
+            b"socklb/balance" => self.balance = entry.text(),
+            b"socklb/forwarding" => self.forwarding = entry.text(),
             _ => {}
         }
         Ok(())

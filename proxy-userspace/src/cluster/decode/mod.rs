@@ -3,6 +3,7 @@
 mod encoded;
 mod envelope;
 mod metadata;
+mod peer;
 mod protobuf;
 mod service;
 mod slice;

@@ -132,6 +132,8 @@ fn service(raw: &RawService<'_>) -> Result<Service, String> {
         outlier_detection: Annotation::parse(
             annotations.and_then(|all| text(&all.outlier_detection)),
         ),
+        balance: Annotation::parse(annotations.and_then(|all| text(&all.balance))),
+        forwarding: Annotation::parse(annotations.and_then(|all| text(&all.forwarding))),
         exposure: exposure(raw, &cluster_ips).map(Box::new),
         affinity_seconds: match text(&spec.session_affinity) {
             Some("ClientIP") => timeout().unwrap_or(DEFAULT_AFFINITY_SECONDS),

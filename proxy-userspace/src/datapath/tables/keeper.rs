@@ -32,6 +32,7 @@ impl Keeper {
         let mut writer = Writer::new(tables.capacity());
         writer.fill(&mut Writable { tables, grace: &mut grace }, plan)?;
         tables.node.follow(topology)?;
+        follow_peers(tables, topology)?;
         tables.node.health_ports.write(plan.health_ports())?;
         tables.node.service_options.write(plan.service_options())?;
         tables.add_canary().context("cannot add the canary's frontend")?;
@@ -48,6 +49,11 @@ impl Keeper {
         topology: &Topology,
         backlog: &mut Backlog,
     ) -> Result<(), WriteError> {
+        // First, so that a new Service's first client is served as its annotations ask.
+        let options = match backlog.has_node() {
+            true => tables.node.service_options.write(plan.service_options()),
+            false => Ok(()),
+        };
         let before = backlog.frontends();
         let written =
             self.writer.write(&mut Writable { tables, grace: &mut self.grace }, plan, backlog);
@@ -57,10 +63,13 @@ impl Keeper {
         self.grace.hasten();
         if backlog.has_node() {
             tables.node.follow(topology)?;
+            if follow_peers(tables, topology)? {
+                tables.commit(tables.generation() + 1);
+            }
             // Load balancers must not hear of a backend before it is in the tables.
             if written.is_ok() {
                 tables.node.health_ports.write(plan.health_ports())?;
-                tables.node.service_options.write(plan.service_options())?;
+                options?;
                 backlog.node = None;
             }
         }
@@ -80,6 +89,10 @@ impl Keeper {
     pub fn used(&self) -> Capacity {
         self.writer.used()
     }
+}
+
+fn follow_peers(tables: &mut Tables, topology: &Topology) -> Result<bool, WriteError> {
+    topology.peers.as_ref().map_or(Ok(false), |peers| tables.node.peers.follow(peers))
 }
 
 struct Writable<'a> {

@@ -10,6 +10,7 @@ pub mod kernel;
 mod lease;
 pub mod mirror;
 mod node;
+pub mod peers;
 mod prefilter;
 #[cfg(test)]
 mod shape_tests;

@@ -6,13 +6,17 @@ use anyhow::Result;
 use aya::maps::{LpmTrie, MapData};
 use ipnet::IpNet;
 use proxy_common::{
-    Address, AddressRange, HealthPort, Interface, NatSettings, ServiceOptions, SubnetKey,
+    Address, AddressRange, Balance, Forwarding, HealthPort, Interface, NatSettings, ServiceOptions,
+    SubnetKey,
 };
 
-use super::{mirror::Mirror, specs, writer::WriteError};
+use super::{mirror::Mirror, peers::PeerTables, specs, writer::WriteError};
 use crate::{
     datapath::bpf::map::{Array, Hash, Maps},
-    host::{nat, topology::Topology},
+    host::{
+        nat,
+        topology::{Modes, Topology},
+    },
 };
 
 pub struct NodeTables {
@@ -20,6 +24,7 @@ pub struct NodeTables {
     pub interfaces: Mirror<Hash<u32, Interface>>,
     pub health_ports: Mirror<Hash<u32, HealthPort>>,
     pub service_options: Mirror<Hash<u64, ServiceOptions>>,
+    pub peers: PeerTables,
     subnets: Mirror<LpmTrie<MapData, SubnetKey, Address>>,
     settings: Mirror<Array<NatSettings>>,
 }
@@ -41,6 +46,7 @@ impl NodeTables {
             interfaces: Mirror::new(maps, &specs::INTERFACES)?,
             health_ports: Mirror::new(maps, &specs::HEALTH_PORTS)?,
             service_options: Mirror::new(maps, &specs::SERVICE_OPTIONS)?,
+            peers: PeerTables::new(maps)?,
             subnets: Mirror::new(maps, &specs::SUBNETS)?,
             settings: Mirror::new(maps, &specs::NAT_SETTINGS)?,
         })
@@ -61,6 +67,10 @@ impl NodeTables {
             outlier_detection: topology.outlier_detection as u16,
             host_sockets_only: (topology.host_sockets_only == Some(true)).into(),
             paths_by_pod: topology.paths_by_pod.into(),
+            balance: topology.modes.balance as u8,
+            forwarding: topology.modes.forwarding as u8,
+            _pad: 0,
+            node_seed: topology.modes.node_seed,
         };
         self.settings.write([(0, settings)].into())?;
         let interfaces =
@@ -85,6 +95,16 @@ impl NodeTables {
         self.settings.written.get(&0).is_some_and(|settings| settings.paths_by_pod != 0)
     }
 
+    pub fn modes(&self) -> Modes {
+        self.settings.written.get(&0).map_or_else(Modes::default, |settings| Modes {
+            balance: Balance::from_code(settings.balance).unwrap_or_default(),
+            forwarding: *Forwarding::ALL
+                .get(usize::from(settings.forwarding))
+                .unwrap_or(&Forwarding::Stack),
+            node_seed: settings.node_seed,
+        })
+    }
+
     pub fn pod_ranges(&self) -> Option<[AddressRange; 2]> {
         self.settings.written.get(&0).map(|settings| settings.pod_ranges)
     }
@@ -107,6 +127,7 @@ impl NodeTables {
 
     pub fn audit(&self) -> Result<()> {
         self.subnets.audit().and(self.settings.audit()).and(self.service_options.audit())?;
+        self.peers.audit()?;
         self.addresses.audit().and(self.interfaces.audit()).and(self.health_ports.audit())
     }
 }

@@ -5,8 +5,8 @@ use aya::maps::{
     lpm_trie::Key,
 };
 use proxy_common::{
-    Address, Backend, Frontend, HealthPort, Interface, NatSettings, ServiceOptions, Set, State,
-    SubnetKey,
+    Address, Backend, DsrTrials, Frontend, HealthPort, Interface, NatSettings, NodeId, NodeKey,
+    ServiceOptions, Set, State, SubnetKey,
 };
 
 use crate::datapath::bpf::map::MapSpec;
@@ -30,8 +30,14 @@ pub const NAT_SETTINGS: MapSpec =
     MapSpec::new::<u32, NatSettings>("nat_settings", "nat_settings", Array);
 pub const SERVICE_OPTIONS: MapSpec =
     MapSpec::new::<u64, ServiceOptions>("service_options", "service_options", Hash);
+pub const DSR_NODES: MapSpec = MapSpec::new::<NodeKey, Address>("dsr_nodes", "dsr_nodes", Hash);
+pub const NODE_ADDRESSES: MapSpec =
+    MapSpec::new::<Address, NodeId>("node_addresses", "node_addresses", Hash);
+/// The programs write it. What they have found is forgotten at an install.
+pub const DSR_TRIALS: MapSpec =
+    MapSpec::new::<Address, DsrTrials>("dsr_trials", "dsr_trials", Hash);
 
-pub const ALL: [&MapSpec; 14] = [
+pub const ALL: [&MapSpec; 17] = [
     &FRONTENDS,
     &FRONTEND_FILTER,
     &SETS,
@@ -46,4 +52,7 @@ pub const ALL: [&MapSpec; 14] = [
     &SUBNETS,
     &NAT_SETTINGS,
     &SERVICE_OPTIONS,
+    &DSR_NODES,
+    &NODE_ADDRESSES,
+    &DSR_TRIALS,
 ];

@@ -2,6 +2,7 @@
 
 mod dead_code;
 mod flows;
+mod hashing;
 mod races;
 mod rewriting;
 mod sctp;
@@ -123,9 +124,10 @@ impl Object {
     fn load() -> Result<Self> {
         let mut loader = EbpfLoader::new();
         loader.btf(None).verifier_log_level(VerifierLogLevel::STATS);
-        for table in ["frontends", "sets", "backends", "addresses", "interfaces"] {
+        for table in ["frontends", "sets", "addresses", "interfaces"] {
             loader.map_max_entries(table, TABLE_SIZE);
         }
+        loader.map_max_entries("backends", TABLE_SIZE + hashing::LONGEST_RUN);
         let mut ebpf = loader.load_file(lab::built(lab::PROGRAMS_VARIABLE)?)?;
         let mut object = Self { flows: furnish(&mut ebpf, FLOW_SLOTS)?, ebpf, used: 0 };
         object.array("state")?.set(0, State { generation: 1, ..State::new_zeroed() }, 0)?;

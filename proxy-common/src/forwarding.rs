@@ -1,0 +1,87 @@
+//! How outside clients' packets get to a backend on another node.
+
+use zerocopy::{FromBytes, Immutable, IntoBytes};
+
+use crate::address::Address;
+
+/// Each passes by more of the node than the last.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord)]
+#[repr(u8)]
+pub enum Forwarding {
+    #[default]
+    Stack,
+    Direct,
+    /// Direct server return.
+    Dsr,
+}
+
+impl Forwarding {
+    pub const ALL: [Self; 3] = [Self::Stack, Self::Direct, Self::Dsr];
+    /// Wrapped packets are UDP for this port of a node's address.
+    pub const DSR_PORT: u16 = 7483;
+
+    pub fn as_str(self) -> &'static str {
+        match self {
+            Self::Stack => "stack",
+            Self::Direct => "direct",
+            Self::Dsr => "dsr",
+        }
+    }
+}
+
+/// The node that a backend is on. It means nothing to other nodes.
+#[derive(
+    Clone, Copy, Debug, PartialEq, Eq, Hash, PartialOrd, Ord, FromBytes, Immutable, IntoBytes,
+)]
+#[repr(transparent)]
+pub struct NodeId(pub u32);
+
+impl NodeId {
+    /// In every run but those of a frontend with direct server return.
+    pub const UNSAID: Self = Self(0);
+    pub const HERE: Self = Self(1);
+    pub const NOWHERE: Self = Self(2);
+
+    /// For another node, from a hash of its name.
+    pub fn other(hash: u32) -> Self {
+        Self(hash.max(Self::NOWHERE.0 + 1))
+    }
+}
+
+/// The key of `dsr_nodes`, which has the address of this node and of each other that unwraps.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, FromBytes, Immutable, IntoBytes)]
+#[repr(C)]
+pub struct NodeKey {
+    pub node: NodeId,
+    pub is_v4: u32,
+}
+
+impl NodeKey {
+    /// A packet is wrapped in its own family, since Linux 5.10 cannot unwrap it into another.
+    #[inline(always)]
+    pub fn new(node: NodeId, like: &Address) -> Self {
+        Self { node, is_v4: like.is_v4().into() }
+    }
+}
+
+/// What handshakes have shown of direct server return by one node. The key of `dsr_trials` is its address.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, FromBytes, Immutable, IntoBytes)]
+#[repr(C)]
+pub struct DsrTrials {
+    /// The handshakes in a row that failed wrapped, and then succeeded with the same backend unwrapped.
+    pub strikes: u32,
+    /// In seconds of `CLOCK_MONOTONIC`, when the last strike or the last trial since was.
+    pub tried: u32,
+}
+
+impl DsrTrials {
+    /// Fewer may be chance losses.
+    const MOST_STRIKES: u32 = 3;
+    /// While a node is suspended, one connection in this many seconds tries it again.
+    pub const INTERVAL: u32 = 30;
+
+    #[inline(always)]
+    pub fn is_suspended(&self) -> bool {
+        self.strikes >= Self::MOST_STRIKES
+    }
+}

@@ -1,0 +1,122 @@
+//! Which flows are wrapped, and whether that works.
+//!
+//! No reply comes by this node, so all it hears is the client: an ACK, or the SYN again. A repeated
+//! SYN goes to the same backend unwrapped. If that is answered the backend is sound, and its node
+//! gets a strike.
+
+use aya_ebpf::bindings::BPF_NOEXIST;
+use proxy_common::{Address, Backend, Counter, DsrTrials, Flow, NodeId, Phase, Tuple};
+
+use super::wrap;
+use crate::{
+    maps::{self, SharedSet},
+    order,
+    packet::{
+        conntrack::slot::Handle,
+        context::{self, PacketContext},
+        forwarding, handshake,
+        skb::Skb,
+    },
+    select, words,
+};
+
+#[inline(always)]
+fn trials(node: &Address) -> Option<&'static mut DsrTrials> {
+    // SAFETY: the memory stays valid even if the entry is removed, and any bytes are valid.
+    maps::dsr_trials.get_ptr_mut(node).map(|trials| unsafe { &mut *trials })
+}
+
+/// Whether a new flow is to be wrapped. Sets `ctx.node` if so.
+#[inline(always)]
+pub fn can_wrap(skb: Skb, ctx: &mut PacketContext) -> bool {
+    if ctx.place == NodeId::UNSAID || ctx.first_try != 0 {
+        return false;
+    }
+    let Some(node) = maps::dsr_address(ctx.place, &ctx.backend.address) else { return false };
+    ctx.node = words::copy(node);
+    // A connection that is already open can go on in no other way.
+    if let Some(trials) = trials(&ctx.node).filter(|it| it.is_suspended())
+        && !ctx.packet.is_midstream()
+    {
+        if ctx.packet.is_udp() || ctx.now.wrapping_sub(trials.tried) < DsrTrials::INTERVAL {
+            return false;
+        }
+        trials.tried = ctx.now;
+    }
+    wrap::address(ctx) && {
+        skb.route_from(ctx.device, &ctx.reply, &mut ctx.route);
+        forwarding::can_follow_route(ctx)
+    }
+}
+
+/// Whether a SYN or a datagram may follow its wrapped flow. If not, `ctx` may name the next one's backend.
+#[inline(always)]
+pub fn keeps(flow: Handle, generation: u32) -> bool {
+    socklb_keeps_wrapped(flow.argument(), generation.into()) != 0
+}
+
+#[inline(always)]
+pub fn was_answered(flow: Handle) {
+    maps::count(Counter::WrappedAnswered);
+    if trials(&flow.get().masquerade).is_some() {
+        let _ = maps::dsr_trials.remove(flow.get().masquerade);
+    }
+    handshake::completed(flow);
+}
+
+/// For any flow that has just been tracked.
+#[inline(always)]
+pub fn judge_retry(flow: Handle) {
+    if flow.get().first_try == Flow::TRIED_WRAPPED && flow.get().state.is_established() {
+        socklb_strike(flow.argument());
+    }
+}
+
+/// The node that its backend's packets would be wrapped for now.
+#[inline(always)]
+fn node_of(flow: &Flow, dialled: &Tuple) -> Option<&'static Address> {
+    let backend = Backend::new(words::copy(&flow.backend), flow.backend_port);
+    let found = select::find(SharedSet::of_packet(dialled)?.serving(), &backend)?;
+    maps::dsr_address(found.node, &flow.backend)
+}
+
+// These two are global functions, so that each is verified once.
+
+#[unsafe(no_mangle)]
+#[inline(never)]
+extern "C" fn socklb_keeps_wrapped(id: u64, generation: u64) -> u64 {
+    let (Some(flow), Some(ctx)) = (Handle::of_argument(id), context::current()) else { return 0 };
+    let (flow, generation) = (flow.get(), generation as u32);
+    if flow.state.phase.is_closed() {
+        return 0;
+    }
+    // Clients wait a second, so a SYN in the same second is a duplicate.
+    if flow.state.phase == Phase::SYN_SENT && flow.state.opened != ctx.now {
+        ctx.first_try = Flow::TRIED_WRAPPED;
+    } else if !trials(&flow.masquerade).is_some_and(|it| it.is_suspended())
+        && (flow.generation == generation
+            || node_of(flow, order::after(&ctx.packet.tuple, generation))
+                .is_some_and(|node| *node == flow.masquerade))
+    {
+        flow.generation = generation;
+        return 1;
+    }
+    ctx.named = Backend::new(words::copy(&flow.backend), flow.backend_port);
+    0
+}
+
+#[unsafe(no_mangle)]
+#[inline(never)]
+extern "C" fn socklb_strike(id: u64) -> u64 {
+    let (Some(flow), Some(ctx)) = (Handle::of_argument(id), context::current()) else { return 0 };
+    flow.get().first_try = 0;
+    maps::count(Counter::WrappedUnanswered);
+    ctx.reply = flow.get().dialled();
+    let Some(node) = node_of(flow.get(), &ctx.reply) else { return 0 };
+    // It fails if the entry is there.
+    let _ = maps::dsr_trials.insert(node, DsrTrials::default(), BPF_NOEXIST.into());
+    if let Some(trials) = trials(node) {
+        (trials.strikes, trials.tried) = (trials.strikes.saturating_add(1), ctx.now);
+    }
+    0
+}

@@ -1,0 +1,88 @@
+//! Which way a new flow takes to its backend. It keeps that for life, since conntrack must see all
+//! of a connection or none of it.
+
+use aya_ebpf::bindings::__sk_buff;
+use proxy_common::{Counter, Flow, Forwarding, NodeId, Outcome, Tuple};
+
+use super::{
+    context::{self, PacketContext},
+    dsr,
+    skb::Skb,
+};
+use crate::{maps, words};
+
+/// For a new flow that has its backend.
+#[inline(always)]
+pub fn choose(skb: Skb, ctx: &PacketContext) {
+    let is_plain = maps::settings().is_none_or(|it| it.forwarding == Forwarding::Stack as u8);
+    if !is_plain || ctx.is_unwrapped {
+        socklb_choose_way(skb.argument());
+    }
+}
+
+/// What `trace` says of it.
+#[inline(always)]
+pub fn outcome(ctx: &PacketContext) -> Outcome {
+    if ctx.first_try == Flow::TRIED_WRAPPED {
+        Outcome::Retried
+    } else if ctx.is_unwrapped {
+        Outcome::Unwrapped
+    } else if ctx.forwarding == Flow::WRAPPED {
+        Outcome::Wrapped
+    } else if ctx.forwarding == Flow::DIRECT {
+        Outcome::Direct
+    } else {
+        Outcome::Translated
+    }
+}
+
+#[inline(always)]
+pub fn count(ctx: &PacketContext) {
+    if ctx.forwarding == Flow::DIRECT {
+        maps::count(Counter::Direct);
+    } else if ctx.forwarding == Flow::WRAPPED {
+        maps::count(Counter::Wrapped);
+    } else if ctx.is_unwrapped {
+        maps::count(Counter::Unwrapped);
+    }
+}
+
+/// Whether the route that was last looked up leaves by a device that we can send to.
+#[inline(always)]
+pub fn can_follow_route(ctx: &mut PacketContext) -> bool {
+    let device = ctx.route.device;
+    ctx.route.leaves() && ctx.cache.interface(device).is_some_and(|out| out.can_forward(device))
+}
+
+/// Global, so that it is verified once.
+#[unsafe(no_mangle)]
+#[inline(never)]
+extern "C" fn socklb_choose_way(skb: *mut __sk_buff) -> u64 {
+    let (skb, Some(ctx)) = (Skb::of_argument(skb), context::current()) else { return 0 };
+    if ctx.is_unwrapped {
+        ctx.kind = Flow::OUTSIDE_KEPT;
+    }
+    if ctx.place == NodeId::HERE {
+        ctx.forwarding = Flow::DSR_END;
+        return 0;
+    }
+    if !matches!(ctx.kind, Flow::OUTSIDE | Flow::MASQUERADED)
+        || !ctx.interface.can_forward(ctx.device)
+        || maps::options(ctx.service_port).is_some_and(|it| it.by_stack != 0)
+    {
+        return 0;
+    }
+    if dsr::can_wrap(skb, ctx) {
+        ctx.forwarding = Flow::WRAPPED;
+        return 0;
+    }
+    let (destination, destination_port) = (words::copy(&ctx.backend.address), ctx.backend.port);
+    ctx.reply = Tuple { destination, destination_port, ..words::copy(&ctx.packet.tuple) };
+    // A datagram that the node must fragment needs the stack, and its reply then does too.
+    let length = if ctx.packet.is_udp() { ctx.packet.wire_length(skb) } else { 0 };
+    skb.route_with_room(ctx.device, &ctx.reply, length, &mut ctx.route);
+    if can_follow_route(ctx) {
+        ctx.forwarding = Flow::DIRECT;
+    }
+    0
+}

@@ -1,0 +1,72 @@
+use k8s_openapi::api::core::v1;
+use serde::Deserialize;
+
+use super::{
+    encoded::{Encoded, Identity},
+    envelope::Encoding,
+    metadata::Metadata,
+    protobuf::message,
+    text::{Text, lenient_ip},
+    watched::{Selector, Watched},
+};
+use crate::cluster::{
+    facts::Kind,
+    node::{self, CONDITION, UNWRAPS},
+    peers::Peer,
+};
+
+#[derive(Default, Deserialize)]
+#[serde(default, bound(deserialize = "'de: 'a"))]
+struct RawNode<'a> {
+    metadata: Metadata<'a>,
+    status: NodeStatus<'a>,
+}
+message!(RawNode<'a> { 1 => metadata, 3 => status });
+
+#[derive(Default, Deserialize)]
+#[serde(default, bound(deserialize = "'de: 'a"))]
+struct NodeStatus<'a> {
+    conditions: Vec<Condition<'a>>,
+    addresses: Vec<NodeAddress<'a>>,
+}
+message!(NodeStatus<'a> { 4 => conditions, 5 => addresses });
+
+#[derive(Default, Deserialize)]
+#[serde(default, bound(deserialize = "'de: 'a"))]
+struct Condition<'a> {
+    r#type: Text<'a>,
+    reason: Text<'a>,
+}
+message!(Condition<'a> { 1 => r#type, 5 => reason });
+
+#[derive(Default, Deserialize)]
+#[serde(default, bound(deserialize = "'de: 'a"))]
+struct NodeAddress<'a> {
+    r#type: Text<'a>,
+    address: Text<'a>,
+}
+message!(NodeAddress<'a> { 1 => r#type, 2 => address });
+
+impl Watched for Peer {
+    const KIND: Kind = Kind::Node;
+    const ENCODING: Encoding = Encoding::Protobuf;
+    const WITHOUT_IT: Option<&str> = Some("no packet will be wrapped for direct server return");
+    type Api = v1::Node;
+
+    fn selector(_: &str) -> Selector {
+        Selector::Labels("")
+    }
+
+    fn decode(object: Encoded<'_>, _: &str) -> Result<(Identity, Option<Self>), String> {
+        let RawNode { metadata, status } = object.parse()?;
+        let addresses = status.addresses.iter();
+        let peer = Self {
+            addresses: node::primary_addresses(
+                addresses.filter_map(|it| Some((&*it.r#type.0, lenient_ip(&it.address.0)?))),
+            ),
+            unwraps: (status.conditions.iter())
+                .any(|it| it.r#type.0 == CONDITION && it.reason.0 == UNWRAPS),
+        };
+        Ok((metadata.identity(), Some(peer)))
+    }
+}

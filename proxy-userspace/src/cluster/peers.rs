@@ -1,0 +1,85 @@
+//! All of the cluster's Nodes, which only direct server return needs.
+
+use std::{
+    collections::{BTreeMap, HashMap},
+    convert::Infallible,
+    net::IpAddr,
+    sync::Arc,
+};
+
+use kube::Client;
+use proxy_common::{Address, NodeId, NodeKey};
+
+use super::{
+    facts::{Decoded, Fingerprint, Name, Update},
+    watch::{FirstList, Watch, WatchEvent},
+};
+
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Peer {
+    pub addresses: Vec<IpAddr>,
+    /// It says that it takes wrapped packets.
+    pub unwraps: bool,
+}
+
+/// As the programs' tables have them.
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
+pub struct Peers {
+    /// This node, and those that packets may be wrapped for.
+    pub unwrapping: HashMap<NodeKey, Address>,
+    /// Those that wrapped packets are taken from.
+    pub by_address: HashMap<Address, NodeId>,
+}
+
+impl Peers {
+    /// Backends on further nodes are served without a wrapper.
+    pub const MOST_NODES: usize = 8000;
+
+    fn new(nodes: &BTreeMap<Name, Arc<Peer>>, own_name: &str) -> Self {
+        let id = |name: &Name| NodeId::other(Fingerprint::of(name.name()).number());
+        let (own, others): (Vec<_>, Vec<_>) =
+            nodes.iter().partition(|(name, _)| name.name() == own_name);
+        let others = others.into_iter().map(|(name, peer)| (id(name), peer));
+        let others = Vec::from_iter(others.take(Self::MOST_NODES - 1));
+        // Two names may have one hash, and then their backends cannot be told apart.
+        let mut names = HashMap::<_, u32>::new();
+        nodes.keys().for_each(|name| *names.entry(id(name)).or_default() += 1);
+
+        let mut peers = Self::default();
+        let own = own.into_iter().map(|(_, peer)| (NodeId::HERE, peer));
+        for (node, peer) in others.into_iter().chain(own) {
+            for address in peer.addresses.iter().map(|&it| Address::from(it)) {
+                peers.by_address.insert(address, node);
+                if node == NodeId::HERE || (peer.unwraps && names[&node] == 1) {
+                    peers.unwrapping.insert(NodeKey::new(node, &address), address);
+                }
+            }
+        }
+        peers
+    }
+}
+
+/// Delivers them all whenever one changes in a way that matters. Health does not depend on it.
+pub async fn follow(client: &Client, own_name: &str, deliver: impl Fn(Peers)) -> Infallible {
+    let mut known = BTreeMap::new();
+    let usable = |object| if let Decoded::Usable(peer) = object { Some(peer) } else { None };
+    let report = |event: WatchEvent<Peer>| {
+        match event {
+            WatchEvent::Update(Update::One(name, object)) => match usable(object) {
+                peer if peer.as_ref() == known.get(&name) => return,
+                Some(peer) => drop(known.insert(name, peer)),
+                None => drop(known.remove(&name)),
+            },
+            WatchEvent::Update(Update::All(objects)) => {
+                let nodes = objects.into_iter();
+                known = nodes.filter_map(|(name, object)| Some((name, usable(object)?))).collect();
+            }
+            // Open connections need the nodes that were known.
+            WatchEvent::Withheld | WatchEvent::Heard(_) | WatchEvent::Up | WatchEvent::Down(_) => {
+                return;
+            }
+        }
+        deliver(Peers::new(&known, own_name));
+    };
+    Watch::new(client.clone(), own_name, FirstList::Current, report).run().await
+}

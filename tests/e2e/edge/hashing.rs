@@ -1,0 +1,69 @@
+//! `--balance` and `socklb/balance`.
+
+use std::{collections::BTreeSet, net::SocketAddr};
+
+use anyhow::{Result, ensure};
+use lab::{
+    Family, Lab,
+    Place::{self, *},
+    objects::Service,
+    patiently, traffic,
+};
+use serde_json::Value;
+use socket2::Type;
+
+use super::annotate;
+use crate::{commands::socklb, fixture::*};
+
+/// The backend of each of 60 ports of the outside client, by one node's NodePort.
+fn picks(lab: &Lab, service: &Service, node: Place, family: Family) -> Result<Vec<Place>> {
+    let pick = |port| {
+        let from = SocketAddr::new(Outside.address(family), port);
+        let to = service.node_port(node, family);
+        let socket = traffic::connect_from(&lab[Outside], from, to, Type::STREAM)?;
+        // A reset leaves the port free for the next round.
+        socket.set_linger(Some(seconds(0)))?;
+        Ok(traffic::greeting(&socket.into())?.place)
+    };
+    (20_000..20_060).map(pick).collect()
+}
+
+#[test]
+fn every_node_picks_alike_and_only_a_backends_own_clients_move() -> Result<()> {
+    in_lab(|lab| {
+        let web = lab.api.balanced("web", 1, Value::Null, &Place::PODS)?;
+        let _agents = [
+            lab.start_agent(NodeA, &["--balance=flow-hash"])?,
+            lab.start_agent(NodeB, &["--proxy-mode=ipvs", "--ipvs-scheduler=mh"])?,
+        ];
+        let before = Family::BOTH.map(|family| {
+            let by_a = picks(lab, &web, NodeA, family)?;
+            assert_eq!(by_a, picks(lab, &web, NodeB, family)?);
+            assert_eq!(BTreeSet::from_iter(&by_a).len(), 4);
+            anyhow::Ok(by_a)
+        });
+        assert_has(&socklb(lab, "explain lab/web", 0)?, &["by a hash of its address and port"]);
+        assert_has(&socklb(lab, "status", 0)?, &["flow-hash"]);
+
+        web.set_backends(&[B2, A1, A2])?;
+        await_backends(lab, &web, &[A1, A2, B2])?;
+        for (family, before) in Family::BOTH.into_iter().zip(before) {
+            for (before, after) in before?.into_iter().zip(picks(lab, &web, NodeA, family)?) {
+                assert!(after == before || before == B1, "{before}'s client moved to {after}");
+            }
+        }
+
+        annotate(&web, "socklb/balance", "source-hash")?;
+        for family in Family::BOTH {
+            patiently("one backend for each client", || {
+                let by_both = [picks(lab, &web, NodeA, family)?, picks(lab, &web, NodeB, family)?];
+                let of_pod = traffic::spread(&lab[A1], web.frontend(family), 30)?;
+                ensure!(BTreeSet::from_iter(by_both.concat()).len() == 1 && of_pod.len() == 1);
+                Ok(())
+            })?;
+        }
+        annotate(&web, "socklb/balance", "maglev")?;
+        await_event(lab, "InvalidAnnotation", "write random or flow-hash or source-hash")?;
+        await_backends(lab, &web, &[A1, A2, B2])
+    })
+}
