@@ -14,7 +14,7 @@ use nix::{
 };
 
 use crate::{
-    figures::{Figures, Measure},
+    figures::{Figures, Measure, Section},
     fleet::{self, BACKEND_PORT, Exposed, Fleet},
     kernel,
     load::{Load, Path, Run},
@@ -34,19 +34,22 @@ pub enum Route {
     /// From the node to another machine.
     Host,
     NodePort(Exposed, PodNetwork),
+    /// To the remote backend's externalIP.
+    ExternalIp,
 }
 
 #[derive(Clone, Copy)]
 pub struct Case(pub Route, pub Load);
 
 impl Case {
-    fn measure(self) -> Measure {
+    pub fn measure(self) -> Measure {
         let route = match self.0 {
             Route::AnyService => return Measure::CONNECT,
             Route::ClusterIp => "Open ClusterIP connection".into(),
             Route::PodToPod => "Pod to pod".into(),
             Route::Crowded => "Pod to pod, beside a busy flow table".into(),
             Route::Host => "The host's own".into(),
+            Route::ExternalIp => "externalIP, routed, remote backend".into(),
             Route::NodePort(exposed, pods) => format!(
                 "NodePort, {}, {} backend",
                 if pods == PodNetwork::Routed { "routed" } else { "VXLAN" },
@@ -56,11 +59,14 @@ impl Case {
         let (load, unit) = match self.1 {
             Load::Connect => ("connect()", "µs"),
             Load::Connections => ("new connections", "a second"),
+            Load::OrderlyConnections => ("connections closed in order", "a second"),
             Load::Requests => ("requests", "a second"),
             Load::Throughput => ("throughput", "Gbit/s"),
             Load::Datagrams => ("UDP packets", "a second"),
         };
-        Measure::traffic(format!("{route}: {load}"), unit)
+        let is_edge = matches!(self.0, Route::NodePort(..) | Route::ExternalIp);
+        let section = if is_edge { Section::Edge } else { Section::Traffic };
+        Measure::named(section, format!("{route}: {load}"), unit)
     }
 
     fn ends(self) -> (Place, Place) {
@@ -68,6 +74,7 @@ impl Case {
             Route::AnyService | Route::ClusterIp | Route::PodToPod | Route::Crowded => (A1, A2),
             Route::Host => (NodeA, Outside),
             Route::NodePort(exposed, _) => (Outside, exposed.pod),
+            Route::ExternalIp => (Outside, Exposed::REMOTE.pod),
         }
     }
 
@@ -83,6 +90,7 @@ impl Case {
             }
             (Route::ClusterIp, _) => (Exposed::LOCAL.cluster_ip, objects::PORT).into(),
             (Route::NodePort(exposed, _), _) => (NodeA.address(V4), exposed.node_port).into(),
+            (Route::ExternalIp, _) => Exposed::REMOTE.external_ip(),
         }
     }
 
@@ -99,7 +107,7 @@ impl Case {
             .with_context(|| format!("{} under {}", self.measure().name, stage.contender))
     }
 
-    fn compare(self, scale: &Scale, stages: &[&Stage], figures: &mut Figures) -> Result<()> {
+    pub fn compare(self, scale: &Scale, stages: &[&Stage], figures: &mut Figures) -> Result<()> {
         let Some(fleet) = stages.first().map(|it| it.fleet) else { return Ok(()) };
         progress(&format!("{fleet}: {}", self.measure().name));
         for round in 0..=scale.rounds {
@@ -113,7 +121,7 @@ impl Case {
                 }
             }
         }
-        for stage in stages.iter().filter(|it| it.contender == Contender::Socklb) {
+        for stage in stages.iter().filter(|it| it.contender.is_socklb()) {
             let (run, mut times) =
                 kernel::program_times(stage, || self.run(stage, 10 * scale.turn))?;
             for time in &mut times {
@@ -130,17 +138,10 @@ pub fn measure(
     scale: &Scale,
     fleet: Fleet,
     routed: &[Stage],
-    overlay: &[Stage],
     crowded: &[Stage],
     figures: &mut Figures,
 ) -> Result<()> {
     use Load::{Connect, Connections, Datagrams, Requests, Throughput};
-    let node_ports = |pods| {
-        [Exposed::LOCAL, Exposed::REMOTE].into_iter().flat_map(move |exposed| {
-            [Connections, Requests, Datagrams]
-                .map(|load| Case(Route::NodePort(exposed, pods), load))
-        })
-    };
     let mut cases = vec![Case(Route::AnyService, Connect)];
     if fleet == scale.main_fleet {
         cases.extend([Throughput, Requests].map(|load| Case(Route::ClusterIp, load)));
@@ -150,17 +151,11 @@ pub fn measure(
             );
         }
         cases.extend([Connections, Requests].map(|load| Case(Route::Crowded, load)));
-        cases.extend(node_ports(PodNetwork::Routed));
     }
-    cases.extend(node_ports(PodNetwork::Overlay));
 
     on_one_cpu(|| {
         cases.iter().try_for_each(|case| {
             let stages = match case.0 {
-                Route::NodePort(_, PodNetwork::Routed) => {
-                    routed.iter().filter(|it| it.contender != Contender::NoProxy).collect()
-                }
-                Route::NodePort(..) => Vec::from_iter(overlay),
                 Route::Crowded => routed
                     .iter()
                     .filter(|it| it.contender == Contender::NoProxy)

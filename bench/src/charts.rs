@@ -33,7 +33,13 @@ pub fn draw(figures: &Figures) -> Result<Vec<(&'static str, String)>> {
         charts.push(("scaling.svg", svg(640, panels)?));
     }
     if has(Section::Traffic) {
-        charts.push(("traffic.svg", svg(620, |area| ratios(area, figures))?));
+        let caption = "socklb's rate over no proxy's";
+        charts
+            .push(("traffic.svg", svg(360, |it| ratios(it, figures, Section::Traffic, caption))?));
+    }
+    if has(Section::Edge) {
+        let caption = "Outside clients: socklb's rate over nftables'";
+        charts.push(("edge.svg", svg(760, |it| ratios(it, figures, Section::Edge, caption))?));
     }
     if has(Section::Soak) {
         charts.push(("soak.svg", svg(280, |area| soak(area, figures))?));
@@ -54,7 +60,15 @@ fn svg(height: u32, draw: impl FnOnce(&Area) -> Result<()>) -> Result<String> {
 
 /// They stay apart under colour blindness.
 fn colour(contender: Contender) -> RGBColor {
-    let colours = [(120, 120, 120), (0, 114, 178), (213, 94, 0), (204, 121, 167)];
+    let colours = [
+        (120, 120, 120),
+        (0, 114, 178),
+        (213, 94, 0),
+        (204, 121, 167),
+        (0, 158, 115),
+        (230, 159, 0),
+        (86, 180, 233),
+    ];
     let (red, green, blue) = colours[contender as usize];
     RGBColor(red, green, blue)
 }
@@ -115,29 +129,38 @@ fn by_size(area: &Area, figures: &Figures, measure: &Measure) -> Result<()> {
     Ok(legend.label_font((FONT, 14)).draw()?)
 }
 
-/// socklb's rates over no proxy's, or for NodePorts over nftables', with their quartiles.
-fn ratios(area: &Area, figures: &Figures) -> Result<()> {
+/// socklb's rates over no proxy's, or for outside clients each mode's over nftables', with their quartiles.
+fn ratios(area: &Area, figures: &Figures, section: Section, caption: &str) -> Result<()> {
     let rates = figures.0.iter().filter(|figure| {
-        figure.measure.section == Section::Traffic
-            && figure.measure != Measure::CONNECT
-            && figure.contender == Contender::Socklb
+        figure.measure.section == section
+            && figure.measure.unit != "µs"
+            && figure.contender.is_socklb()
     });
     let mut rows = Vec::from_iter(rates.filter_map(|figure| {
-        [Contender::NoProxy, Contender::Nftables].into_iter().find_map(|other| {
-            Some((
-                other,
-                &figure.measure.name,
-                figures.ratio(&figure.measure, figure.fleet, other)?,
-            ))
+        let Figure { measure, fleet, contender, .. } = figure;
+        Some(match section {
+            Section::Edge => {
+                let mode = if *contender == Contender::Socklb {
+                    "stack".into()
+                } else {
+                    contender.to_string()
+                };
+                (*contender, format!("{}, {mode}", measure.name), figures.over_nftables(figure)?)
+            }
+            _ => (
+                *contender,
+                measure.name.to_string(),
+                figures.ratio(measure, *fleet, Contender::NoProxy)?,
+            ),
         })
     }));
-    rows.sort_by(|a, b| (b.0, b.1).cmp(&(a.0, a.1)));
+    rows.sort_by(|a, b| (b.0, &b.1).cmp(&(a.0, &a.1)));
     let bounds = || rows.iter().flat_map(|(.., ratio)| ratio.quartiles);
     let mut chart = ChartBuilder::on(area)
-        .caption("socklb's rate over no proxy's (grey) or nftables' (orange)", (FONT, 18))
+        .caption(caption, (FONT, 18))
         .margin(12)
         .x_label_area_size(28)
-        .y_label_area_size(340)
+        .y_label_area_size(440)
         .build_cartesian_2d(
             bounds().fold(0.9, f64::min) - 0.02..bounds().fold(1.1, f64::max) + 0.02,
             -1..rows.len() as i32,
@@ -155,8 +178,8 @@ fn ratios(area: &Area, figures: &Figures) -> Result<()> {
         .label_style((FONT, 14))
         .draw()?;
     chart.draw_series([PathElement::new([(1.0, -1), (1.0, rows.len() as i32)], BLACK)])?;
-    for (row, (other, _, ratio)) in (0..).zip(&rows) {
-        let style = colour(*other).filled().stroke_width(3);
+    for (row, (contender, _, ratio)) in (0..).zip(&rows) {
+        let style = colour(*contender).filled().stroke_width(3);
         chart.draw_series([PathElement::new(ratio.quartiles.map(|it| (it, row)), style)])?;
         chart.draw_series([Circle::new((ratio.median, row), 4, style)])?;
     }

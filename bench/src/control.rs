@@ -70,17 +70,17 @@ pub fn measure(
         }
         for &contender in &contenders[1..] {
             let spent = &mut spent[contender as usize];
-            if *spent > scale.repeat_for {
+            if *spent > scale.repeat_for || !scale.tries(contender, fleet) {
                 continue;
             }
             progress(&format!("{fleet}: starting {contender}, {} of {}", round + 1, scale.starts));
             let stage = Stage::new(lab, contender, PodNetwork::Routed, fleet)?;
-            let Some(Started { proxy, took }) = stage.start(scale.start_limit(fleet))? else {
+            let Some(Started { proxy, took }) = stage.start(scale.start_limit(contender))? else {
                 figures.exceeded(
                     Measure::START,
                     fleet,
                     contender,
-                    scale.start_limit(fleet).as_secs_f64(),
+                    scale.start_limit(contender).as_secs_f64(),
                 );
                 *spent += scale.time_limit;
                 continue;
@@ -153,6 +153,8 @@ fn running(
             maps.iter().map(|(_, bytes)| bytes / kernel::MIB).sum::<f64>() - services - flows,
         );
         relist(lab, stage)?;
+        let all_maps: f64 = maps.iter().map(|(_, bytes)| bytes / kernel::MIB).sum();
+        add(Measure::ALL_MEMORY, proxy.mebibytes("VmRSS")? + all_maps);
         add(Measure::HEAP, proxy.mebibytes("RssAnon")?);
     }
     add(Measure::STEADY_MEMORY, proxy.mebibytes("VmRSS")?);

@@ -10,6 +10,8 @@ use crate::{fleet::Fleet, kernel::ProgramTime, stage::Contender};
 pub enum Section {
     Control,
     Traffic,
+    /// Outside clients' traffic, in each forwarding mode.
+    Edge,
     /// Its samples are a series in time.
     Soak,
     Outage,
@@ -33,6 +35,7 @@ impl Measure {
     pub const EVENT_TO_KERNEL: Self = Self::control("Event to kernel", "µs");
     pub const CHURN: Self = Self::control("Changes", "a second");
     pub const STEADY_MEMORY: Self = Self::control("Steady resident memory", "MiB");
+    pub const ALL_MEMORY: Self = Self::control("Steady resident memory and all maps", "MiB");
     pub const PEAK_MEMORY: Self = Self::control("Peak resident memory", "MiB");
     pub const HEAP: Self = Self::control("Heap and stacks", "MiB");
     pub const SERVICE_TABLES: Self = Self::control("Service tables", "MiB");
@@ -55,8 +58,8 @@ impl Measure {
         Self::new(Section::Control, name, unit)
     }
 
-    pub fn traffic(name: String, unit: &'static str) -> Self {
-        Self { section: Section::Traffic, name: name.into(), unit }
+    pub fn named(section: Section, name: String, unit: &'static str) -> Self {
+        Self { section, name: name.into(), unit }
     }
 }
 
@@ -154,6 +157,10 @@ impl Figures {
         self.get(measure, fleet, Contender::Socklb)?.ratio(self.get(measure, fleet, other)?)
     }
 
+    pub fn over_nftables(&self, figure: &Figure) -> Option<Summary> {
+        figure.ratio(self.get(&figure.measure, figure.fleet, Contender::Nftables)?)
+    }
+
     pub fn json(&self) -> Value {
         let program = |it: &ProgramTime| json!({"hook": it.hook, "runs": short(it.runs), "microseconds": short(it.microseconds)});
         let json = |it: &Figure| {
@@ -164,6 +171,8 @@ impl Figures {
                 "programs": (!it.in_programs.is_empty()).then(|| Value::from_iter(it.in_programs.iter().map(program))),
                 "socklbOverThis": (it.contender != Contender::Socklb)
                     .then(|| self.ratio(&it.measure, it.fleet, it.contender).map(Summary::json)),
+                "overNftables": (it.measure.section == Section::Edge && it.contender.is_socklb())
+                    .then(|| self.over_nftables(it).map(Summary::json)),
                 "series": (it.measure.section == Section::Soak).then(|| Vec::from_iter(it.samples.iter().map(|it| short(*it)))),
             });
             json.as_object_mut()

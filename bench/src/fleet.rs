@@ -20,6 +20,8 @@ pub const BACKEND_RANGE: &str = "10.128.0.0/12";
 /// The first Service has a second port with one backend, so that one connection shows a change.
 pub const PROBE: SocketAddr = SocketAddr::new(std::net::IpAddr::V4(cluster_ip(0)), 81);
 pub const PROBE_SLICE: &str = "service-0-probe";
+/// The outside client has all these addresses.
+pub const CLIENT_RANGE: &str = "100.64.0.0/16";
 const SLICE_SIZE: u32 = 100;
 const WHEN: &str = "2026-01-01T00:00:00Z";
 
@@ -50,6 +52,10 @@ impl Exposed {
     pub const REMOTE: Self =
         Self { pod: Place::B1, node_port: 30_002, cluster_ip: Ipv4Addr::new(10, 96, 0, 22) };
 
+    pub fn external_ip(self) -> SocketAddr {
+        (V4.external(1, self.cluster_ip.octets()[3]), objects::PORT).into()
+    }
+
     fn objects(self) -> [Value; 3] {
         let mut ports = objects::tcp_and_udp(objects::PORT);
         ports
@@ -58,7 +64,7 @@ impl Exposed {
             .flatten()
             .for_each(|it| it["nodePort"] = self.node_port.into());
         let (name, node) = (self.pod.name(), self.pod.node().map(Place::name));
-        let spec = json!({"type": "NodePort", "clusterIP": self.cluster_ip, "ports": ports});
+        let spec = json!({"type": "NodePort", "clusterIP": self.cluster_ip, "ports": ports, "externalIPs": [self.external_ip().ip()]});
         let endpoint = json!({"addresses": [self.pod.address(V4)], "nodeName": node});
         [
             stored(objects::service(name, spec)),
@@ -80,6 +86,10 @@ const fn cluster_ip(service: u32) -> Ipv4Addr {
 
 pub fn backend(number: u32) -> Ipv4Addr {
     Ipv4Addr::from_bits(Ipv4Addr::new(10, 128, 0, 1).to_bits() + number)
+}
+
+pub fn any_client() -> SocketAddr {
+    (Ipv4Addr::new(100, 64, fastrand::u8(..), fastrand::u8(1..255)), 0).into()
 }
 
 pub fn probe_backend(turn: usize) -> Ipv4Addr {

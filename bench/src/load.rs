@@ -7,11 +7,11 @@ use std::{
     time::{Duration, Instant},
 };
 
-use anyhow::{Result, anyhow};
+use anyhow::{Result, anyhow, ensure};
 use lab::{Host, traffic::PATIENCE};
 use socket2::{Domain, Socket, Type};
 
-use crate::{figures::Summary, stage::clients};
+use crate::{figures::Summary, fleet, stage::clients};
 
 const BATCH: u8 = 32;
 const CHUNK: usize = 128 << 10;
@@ -23,6 +23,8 @@ pub enum Load {
     Connect,
     /// Connections opened, accepted and reset, a second.
     Connections,
+    /// The same from many addresses of the outside client, each closed in order by the server first.
+    OrderlyConnections,
     /// Round trips of 64 bytes on one connection, a second.
     Requests,
     /// Gigabits a second on one connection.
@@ -49,7 +51,9 @@ pub struct Run {
 impl Load {
     pub fn run(self, path: &Path, time: Duration) -> Result<Run> {
         match self {
-            Self::Connect | Self::Connections => connections(path, time, self),
+            Self::Connect | Self::Connections | Self::OrderlyConnections => {
+                connections(path, time, self)
+            }
             Self::Requests => on_a_connection(path, echo, |mut stream| {
                 let mut reply = SMALL;
                 repeat(time, || {
@@ -84,12 +88,23 @@ fn repeat(time: Duration, mut step: impl FnMut() -> io::Result<()>) -> Result<Ru
 fn connections(path: &Path, time: Duration, load: Load) -> Result<Run> {
     let (mut calls, mut busy) = (Vec::new(), Duration::ZERO);
     while busy < time {
-        let (sockets, batch_began) = (clients(path.client, BATCH)?, Instant::now());
-        for socket in sockets {
+        let (sockets, is_orderly) =
+            (clients(path.client, BATCH)?, load == Load::OrderlyConnections);
+        for socket in sockets.iter().filter(|_| is_orderly) {
+            socket.set_linger(None)?;
+            socket.set_read_timeout(Some(PATIENCE))?;
+            socket.bind(&fleet::any_client().into())?;
+        }
+        let batch_began = Instant::now();
+        for mut socket in sockets {
             let (to, began) = ((path.dialled)().into(), Instant::now());
             socket.connect(&to)?;
             calls.push(began.elapsed().as_secs_f64() * 1e6);
-            let _server = path.listener.accept()?;
+            let server = path.listener.accept()?;
+            if is_orderly {
+                drop(server);
+                ensure!(socket.read(&mut [0])? == 0, "the server sent something");
+            }
             drop(socket);
         }
         busy += batch_began.elapsed();

@@ -4,6 +4,7 @@ mod cases;
 mod charts;
 mod control;
 mod crowd;
+mod edge;
 mod figures;
 mod fleet;
 mod kernel;
@@ -24,7 +25,8 @@ use nix::sys::signal::Signal;
 use serde_json::json;
 
 use self::{
-    figures::{Figures, Measure},
+    edge::Edge,
+    figures::Figures,
     fleet::Fleet,
     scale::Scale,
     stage::{Contender, Stage},
@@ -90,25 +92,13 @@ fn compare(
     progress(&format!("{fleet}: filling the API server"));
     let lab = Lab::start()?;
     fleet.store(&lab)?;
-    let routed = control::measure(&lab, scale, fleet, contenders, figures)?;
+    let mut routed = control::measure(&lab, scale, fleet, contenders, figures)?;
     replay::measure(&lab, scale, fleet, figures)?;
 
-    let mut overlay = Vec::new();
-    for &contender in contenders.iter().filter(|_| fleet == scale.overlay_fleet) {
-        if contender != Contender::NoProxy {
-            progress(&format!("{fleet}: starting {contender} on VXLAN"));
-            let stage = Stage::new(&lab, contender, PodNetwork::Overlay, fleet)?;
-            if stage.start(scale.time_limit)?.is_some() {
-                overlay.push(stage);
-            } else {
-                figures.exceeded(
-                    Measure::OVERLAY_START,
-                    fleet,
-                    contender,
-                    scale.time_limit.as_secs_f64(),
-                );
-            }
-        }
+    if fleet.services == 1 {
+        let stage = Stage::new(&lab, Contender::SourceHash, PodNetwork::Routed, fleet)?;
+        stage.start(scale.time_limit)?.context("the agent did not start")?;
+        routed.push(stage);
     }
 
     let mut crowded = Vec::new();
@@ -119,9 +109,12 @@ fn compare(
         crowded.push(stage);
     }
 
-    // The proxies have ended, and their rules and programs stay. Nothing else may use the CPUs.
+    let edge = Edge::set_up(&lab, scale, fleet, contenders, figures)?;
+
+    // The other proxies have ended, and their rules and programs stay. Nothing else may use the CPUs.
     if let Some(server) = &*lab.control_plane()?.api_server() {
         server.signal(Signal::SIGSTOP)?;
     }
-    cases::measure(scale, fleet, &routed, &overlay, &crowded, figures)
+    edge.measure(scale, fleet, &routed, figures)?;
+    cases::measure(scale, fleet, &routed, &crowded, figures)
 }

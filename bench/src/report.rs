@@ -3,14 +3,20 @@
 use crate::{
     figures::{Figure, Figures, Measure, Section, Summary},
     fleet::Fleet,
-    stage::Contender::{self, Iptables, Nftables, NoProxy, Socklb},
+    stage::Contender::{self, Direct, Dsr, Iptables, Nftables, NoProxy, Socklb},
 };
 
 pub fn tables(figures: &Figures) -> String {
     let tables = [Section::Control, Section::Traffic].map(|section| comparison(figures, section));
     tables
         .into_iter()
-        .chain([soak(figures), outage(figures), observing(figures)])
+        .chain([
+            edge(figures),
+            hashing(figures),
+            soak(figures),
+            outage(figures),
+            observing(figures),
+        ])
         .flatten()
         .collect::<Vec<_>>()
         .join("\n")
@@ -106,6 +112,39 @@ fn comparison(figures: &Figures, section: Section) -> Option<String> {
         cells
     };
     table(&head, rows.iter().enumerate().map(row).collect())
+}
+
+fn edge(figures: &Figures) -> Option<String> {
+    let all = figures.0.iter().filter(|it| it.measure.section == Section::Edge);
+    let mut measures = Vec::from_iter(all.map(|it| (&it.measure, it.fleet)));
+    measures.dedup();
+    let row = |(measure, fleet): (&Measure, Fleet)| {
+        let mut cells = vec![format!("{}, {}", measure.name, measure.unit)];
+        let contenders = [NoProxy, Socklb, Direct, Dsr, Nftables, Iptables];
+        cells.extend(contenders.map(|it| cell(figures, measure, fleet, it)));
+        cells.extend([Socklb, Direct, Dsr].map(|it| {
+            let figure = figures.get(measure, fleet, it);
+            figure.and_then(|it| figures.over_nftables(it)).map(ratio).unwrap_or_default()
+        }));
+        cells
+    };
+    let mut head = vec!["", "No node between", "stack", "direct", "dsr", "nftables", "iptables"];
+    head.extend(["stack ÷ nftables", "direct ÷ nftables", "dsr ÷ nftables"]);
+    table(&head, measures.into_iter().map(row).collect())
+}
+
+fn hashing(figures: &Figures) -> Option<String> {
+    let row = |hashed: &Figure| {
+        let random = cell(figures, &hashed.measure, hashed.fleet, Socklb);
+        vec![
+            format!("{}, {}", hashed.measure.name, hashed.measure.unit),
+            hashed.fleet.to_string(),
+            random,
+            value(hashed),
+        ]
+    };
+    let hashed = figures.0.iter().filter(|it| it.contender == Contender::SourceHash);
+    table(&["", "Services × backends", "random", "source-hash"], hashed.map(row).collect())
 }
 
 fn soak(figures: &Figures) -> Option<String> {

@@ -4,7 +4,7 @@ use std::time::Duration;
 
 use anyhow::{Result, bail};
 
-use crate::fleet::Fleet;
+use crate::{fleet::Fleet, stage::Contender};
 
 pub struct Scale {
     pub name: &'static str,
@@ -32,12 +32,16 @@ pub struct Scale {
 }
 
 impl Scale {
-    /// Past the main size no other figure depends on a peer's start, so it gets less patience.
-    pub fn start_limit(&self, fleet: Fleet) -> Duration {
-        if fleet.services > self.main_fleet.services {
-            Duration::from_secs(180)
-        } else {
-            self.time_limit
+    /// kube-proxy takes minutes to start at the main size, and far longer past it.
+    pub fn tries(&self, contender: Contender, fleet: Fleet) -> bool {
+        contender.is_socklb() || fleet.services <= self.main_fleet.services
+    }
+
+    /// Only nftables' start do other figures depend on, so it gets the most patience.
+    pub fn start_limit(&self, contender: Contender) -> Duration {
+        match contender {
+            Contender::Nftables => self.time_limit,
+            _ => self.time_limit.min(Duration::from_secs(120)),
         }
     }
 

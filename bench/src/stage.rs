@@ -12,13 +12,13 @@ use anyhow::{Context as _, Result};
 use lab::{
     Family::V4,
     Host, KubeProxyMode, Lab,
-    Place::{self, A1, A2, NodeA},
+    Place::{self, A1, A2, NodeA, NodeB, Outside},
     PodNetwork, Process, patiently,
     traffic::PATIENCE,
 };
 use socket2::{Domain, Socket, Type};
 
-use crate::fleet::{BACKEND_PORT, BACKEND_RANGE, Fleet, PROBE};
+use crate::fleet::{BACKEND_PORT, BACKEND_RANGE, CLIENT_RANGE, Fleet, PROBE};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub enum Contender {
@@ -27,15 +27,33 @@ pub enum Contender {
     Socklb,
     Nftables,
     Iptables,
+    /// This and the next two are socklb with a flag.
+    Direct,
+    Dsr,
+    SourceHash,
 }
 
 impl Contender {
     pub const ALL: [Self; 4] = [Self::NoProxy, Self::Socklb, Self::Nftables, Self::Iptables];
+
+    pub fn is_socklb(self) -> bool {
+        self == Self::Socklb || self >= Self::Direct
+    }
+
+    pub fn flags(self) -> &'static [&'static str] {
+        match self {
+            Self::Direct => &["--forwarding=direct"],
+            Self::Dsr => &["--forwarding=dsr"],
+            Self::SourceHash => &["--balance=source-hash"],
+            _ => &[],
+        }
+    }
 }
 
 impl fmt::Display for Contender {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.pad(["no proxy", "socklb", "nftables", "iptables"][*self as usize])
+        let names = ["no proxy", "socklb", "nftables", "iptables", "direct", "dsr", "source-hash"];
+        f.pad(names[*self as usize])
     }
 }
 
@@ -77,6 +95,12 @@ impl Stage {
         let lab = main.twin(pods)?;
         lab[A2].ip(&format!("route add local {BACKEND_RANGE} dev lo"))?;
         lab[NodeA].ip(&format!("route add {BACKEND_RANGE} via {}", A2.address(V4)))?;
+        lab[Outside].ip(&format!("route add local {CLIENT_RANGE} dev lo"))?;
+        for node in Place::NODES {
+            lab[node].ip(&format!("route add {CLIENT_RANGE} via {}", Outside.address(V4)))?;
+        }
+        // For the way to a remote backend that has no node in between.
+        lab[Outside].ip(&format!("route add {} via {}", NodeB.pod_range(V4), NodeB.address(V4)))?;
         let listener = listen(&lab[A2], Ipv4Addr::UNSPECIFIED.into(), BACKEND_PORT)?;
         Ok(Self { contender, fleet, listener, lab })
     }
@@ -100,7 +124,7 @@ impl Stage {
 
     /// Starts the proxy on node-a. `None` if its Services do not answer within `limit`.
     pub fn start(&self, limit: Duration) -> Result<Option<Started>> {
-        self.start_with(&[], limit)
+        self.start_with(self.contender.flags(), limit)
     }
 
     pub fn start_with(&self, flags: &[&str], limit: Duration) -> Result<Option<Started>> {
@@ -130,7 +154,7 @@ impl Stage {
                 || format!("under {}, {to} does not answer when the probe does", self.contender),
             )?;
         }
-        if self.contender == Contender::Socklb {
+        if self.contender.is_socklb() {
             // Its TC hooks move last, and the caller may end it at once.
             patiently("the agent", || lab[NodeA].probe("/readyz")?.expect(200))?;
             patiently("the client to be known", || self.introduce_client())?;

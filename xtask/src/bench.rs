@@ -1,6 +1,7 @@
 //! `cargo xtask bench`: builds the benchmark, and runs it on the binary that is shipped.
 
 use std::{
+    ffi::OsString,
     fs,
     path::{Path, PathBuf},
     process::Command,
@@ -56,7 +57,8 @@ pub fn run(Options { quick, services, alone, soak, outliers, out }: Options) -> 
     };
     let (scale, out) =
         (if quick { "quick" } else { "full" }, out.unwrap_or(target().join("bench")));
-    command("release", &binaries, [scale, part], &out)?
+    let path = ("PATH", tools::path_after(tools::newer_nft()?)?);
+    command("release", &binaries, Some(path), [scale, part], &out)?
         .args(services.map(|it| it.to_string()))
         .run()
 }
@@ -70,17 +72,19 @@ pub fn tiny(binaries: &LabBinaries) -> Result<()> {
     let out = target().join("bench-tiny");
     ["all", "soak", "outliers"]
         .into_iter()
-        .try_for_each(|part| command("debug", binaries, ["tiny", part], &out)?.run())
+        .try_for_each(|part| command("debug", binaries, None, ["tiny", part], &out)?.run())
 }
 
 fn command(
     profile: &str,
     binaries: &LabBinaries,
+    variable: Option<(&'static str, OsString)>,
     arguments: [&str; 2],
     out: &Path,
 ) -> Result<Command> {
     fs::create_dir_all(out)?;
-    let mut command = privilege::lab_command(&target().join(profile).join("bench"), binaries)?;
+    let mut command =
+        privilege::lab_command_with(&target().join(profile).join("bench"), binaries, variable)?;
     command.args(arguments).arg(out);
     Ok(command)
 }

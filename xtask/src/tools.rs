@@ -7,7 +7,7 @@ use std::{
     env,
     ffi::OsString,
     fs,
-    os::unix::fs::symlink,
+    os::unix::fs::{PermissionsExt as _, symlink},
     path::{Path, PathBuf},
     process::Command,
 };
@@ -297,6 +297,35 @@ pub fn fetch_gvisor() -> Result<()> {
             .fetch_alone("runsc")?,
         &place,
     )
+}
+
+/// A folder with Debian 13's `nft`, for the benchmark. Debian 12's is slower on large rule sets.
+pub fn newer_nft() -> Result<PathBuf> {
+    let place = directory().join("nft");
+    let (root, script) = (place.join("root"), place.join("bin/nft"));
+    if !script.exists() {
+        step("Fetching Debian 13's nftables");
+        let architecture = Command::new("dpkg").arg("--print-architecture").read()?;
+        let apt = Apt::of_release(&place.join("apt"), "trixie", architecture.trim())?;
+        apt.fetch(&["nftables"])?.iter().try_for_each(|it| debian::unpack(it, &root))?;
+        // It needs that release's C library, and so its loader too.
+        let libraries = root.join(format!("usr/lib/{}-linux-gnu", env::consts::ARCH));
+        let (libraries, root) = (libraries.display(), root.display());
+        fs::create_dir_all(place.join("bin"))?;
+        fs::write(
+            &script,
+            format!(
+                "#!/bin/sh\nexec '{libraries}'/ld-linux* --library-path '{libraries}' '{root}/usr/sbin/nft' \"$@\"\n"
+            ),
+        )?;
+        fs::set_permissions(&script, fs::Permissions::from_mode(0o755))?;
+    }
+    Ok(place.join("bin"))
+}
+
+/// The lab's PATH, with `first` ahead of it.
+pub fn path_after(first: PathBuf) -> Result<OsString> {
+    Ok(env::join_paths([first].into_iter().chain(search_path()))?)
 }
 
 fn link(name: &str, to: &Path) -> Result<()> {

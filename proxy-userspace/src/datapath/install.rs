@@ -16,7 +16,7 @@ use super::{
     canary::Canary,
     flows::limit::FlowLimit,
     holding::{Holding, Owned},
-    instance::{Instance, Loaded},
+    instance::{Instance, Loaded, Needs},
     live,
     tables::{keeper::Keeper, writer::Capacity},
 };
@@ -73,9 +73,12 @@ impl Installer<'_> {
     ) -> Result<Owned> {
         let capacity = Capacity::for_plan(plan);
         memory.ensure_room(capacity.bytes() + LOADING_BYTES)?;
+        let affinity = plan.targets().any(|(_, target)| target.policy.affinity_seconds != 0);
+        let needs = Needs { capacity, flows, peers: topology.peer_capacity(), affinity };
         let Loaded { mut instance, grace, log } =
-            Instance::load(self.pins, number, capacity, flows, topology.peer_capacity(), running)?;
-        let keeper = Keeper::fill(&mut instance.tables, grace, plan, topology, generation)?;
+            Instance::load(self.pins, number, needs, running)?;
+        let mut keeper = Keeper::fill(&mut instance.tables, grace, plan, topology, generation)?;
+        keeper.has_affinity = instance.live.maps.get(&live::AFFINITY).is_some();
         Ok(Owned { instance, keeper, log })
     }
 

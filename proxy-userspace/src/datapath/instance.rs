@@ -40,6 +40,15 @@ pub struct Loaded {
     pub log: ProgramLog,
 }
 
+/// What the maps must have room for.
+pub struct Needs {
+    pub capacity: Capacity,
+    pub flows: FlowLimit,
+    /// Elements of each table of nodes.
+    pub peers: u32,
+    pub affinity: bool,
+}
+
 fn hooks() -> impl Iterator<Item = Hook> {
     cgroup::HOOKS.into_iter().chain(tc::programs()).chain([CHORES])
 }
@@ -49,9 +58,7 @@ impl Instance {
     pub fn load(
         pins: &PinDir,
         number: u64,
-        capacity: Capacity,
-        flows: FlowLimit,
-        peers: u32,
+        Needs { capacity, flows, peers, affinity }: Needs,
         running: Option<&Self>,
     ) -> Result<Loaded> {
         live::drop_unusable(pins)?;
@@ -61,7 +68,8 @@ impl Instance {
         if !converts_flows {
             live::drop_converted(pins)?;
         }
-        let sizes = vec![
+        let affinity = affinity || live::AFFINITY.open(&pins.live()).is_some();
+        let mut sizes = vec![
             (specs::FRONTENDS.name, capacity.frontends),
             (specs::FRONTEND_ADDRESSES.name, capacity.frontends),
             (specs::SERVICE_OPTIONS.name, capacity.frontends),
@@ -75,8 +83,10 @@ impl Instance {
             (specs::DSR_TRIALS.name, peers),
             (specs::HEALTH_PORTS.name, capacity.frontends.clamp(4096, u16::MAX.into())),
         ];
+        sizes.extend((!affinity).then_some((live::AFFINITY.name, 1)));
         let shared =
-            live::ALL.into_iter().chain(flow_specs::OLD.into_iter().filter(|_| converts_flows));
+            live::ALL.into_iter().filter(|spec| affinity || spec.pin != live::AFFINITY.pin);
+        let shared = shared.chain(flow_specs::OLD.into_iter().filter(|_| converts_flows));
         let shared = shared.map(|spec| (spec.name, pins.live().join(spec.pin))).collect();
         let loaded =
             Self::unpack(Loader { sizes, pins: shared, converts_flows }.load()?, pins, number);
@@ -120,7 +130,8 @@ impl Instance {
         // Only an earlier release's datapath may lack something.
         ensure!(
             hooks().all(|hook| instance.programs.get(hook).is_some())
-                && live::ALL.iter().all(|spec| instance.live.maps.get(spec).is_some()),
+                && (live::ALL.iter().filter(|spec| spec.pin != live::AFFINITY.pin))
+                    .all(|spec| instance.live.maps.get(spec).is_some()),
             "cannot open what was just pinned in {}; check that nothing else changes it",
             pins.path().display()
         );

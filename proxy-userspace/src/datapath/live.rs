@@ -24,7 +24,8 @@ use super::{
 
 const FRAGMENTS: MapSpec =
     MapSpec::new::<FragmentKey, FragmentRoute>("fragments", "fragments_v1", MapType::LruHash);
-const AFFINITY: MapSpec =
+/// The largest of all, so it is made only once a Service has session affinity.
+pub const AFFINITY: MapSpec =
     MapSpec::new::<AffinityKey, Affinity>("affinity", "affinity_v1", MapType::LruHash);
 pub const PEER_CACHE: MapSpec =
     MapSpec::new::<u32, PeerSlot>("peer_cache", "tcp_seats_v1", MapType::Array);

@@ -15,7 +15,7 @@ use super::{
 use crate::{bpftool::bpftool, fixture::*, growth::await_metric, repairs::repairs};
 
 const ESTABLISHED: &str = "socklb_flows{state=\"established\"}";
-const QUIET_MIB: f64 = 16.0;
+const QUIET_MIB: f64 = 8.0;
 
 /// These allocate as they fill. Before Linux 6.4 they report the most that they could take.
 const ON_DEMAND: [&str; 9] = [

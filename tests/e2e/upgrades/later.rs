@@ -24,7 +24,7 @@ fn a_later_releases_state_is_replaced_without_a_gap() -> Result<()> {
         raise_layout_version(lab)?;
         node.sh(&format!(
             "cd {PIN_DIR}; mv hooks/getpeername6 hooks/future; cd live
-             mv affinity_v1 affinity_v2; rm counters_v1
+             mv fragments_v1 fragments_v2; rm counters_v1
              bpftool map create counters_v1 type hash key 1 value 1 entries 1 name odd"
         ))?;
 
@@ -36,12 +36,12 @@ fn a_later_releases_state_is_replaced_without_a_gap() -> Result<()> {
             &[
                 "its layout is version 99",
                 "unknown layout",
-                "affinity_v2",
+                "fragments_v2",
                 "counters_v1",
                 "hooks/future",
             ],
         );
-        assert!(!listing(lab, &format!("{PIN_DIR}/live"))?.contains(&"affinity_v2".into()));
+        assert!(!listing(lab, &format!("{PIN_DIR}/live"))?.contains(&"fragments_v2".into()));
         assert_eq!(attached(lab)?.len(), SOCKET_HOOKS);
         web.set_backends(&[B2])?;
         await_backends(lab, &web, &[B2])
@@ -57,7 +57,7 @@ fn cleanup_removes_links_and_maps_that_only_a_later_release_knows() -> Result<()
         node.sh(&format!(
             "cd {PIN_DIR}; mkdir -p future/deeper
              mv hooks/connect4 hooks/future; mv hooks/connect6 future/link
-             mv live/affinity_v1 live/affinity_v9; mv live/flows_v2 future/deeper/flows
+             mv live/fragments_v1 live/fragments_v9; mv live/flows_v2 future/deeper/flows
              bpftool map create live/unheard_of type hash key 1 value 1 entries 1 name unheard_of"
         ))?;
         let mut links = vec!["hooks/future", "future/link"];

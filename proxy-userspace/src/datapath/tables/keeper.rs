@@ -18,6 +18,8 @@ pub struct Keeper {
     writer: Writer,
     audit: Audit,
     grace: Grace,
+    /// Without that map, a frontend with session affinity has to wait for an install.
+    pub has_affinity: bool,
 }
 
 impl Keeper {
@@ -38,7 +40,7 @@ impl Keeper {
         tables.add_canary().context("cannot add the canary's frontend")?;
         tables.commit(generation);
         Audit::whole(&mut writer.slots, tables).context("the new tables fail their audit")?;
-        Ok(Self { writer, audit: Audit::default(), grace })
+        Ok(Self { writer, audit: Audit::default(), grace, has_affinity: false })
     }
 
     /// Writes the backlog as one generation. What fails stays in it, and the rest goes on.
@@ -54,13 +56,22 @@ impl Keeper {
             true => tables.node.service_options.write(plan.service_options()),
             false => Ok(()),
         };
+        let must_wait = |frontend: &Frontend, _: &mut _| {
+            !self.has_affinity
+                && plan.target(frontend).is_some_and(|it| it.policy.affinity_seconds != 0)
+        };
+        let waiting = Vec::from_iter(backlog.frontends.extract_if(must_wait));
         let before = backlog.frontends();
-        let written =
+        let mut written =
             self.writer.write(&mut Writable { tables, grace: &mut self.grace }, plan, backlog);
         if backlog.frontends() < before {
             tables.commit(tables.generation() + 1);
         }
         self.grace.hasten();
+        if !waiting.is_empty() {
+            backlog.frontends.extend(waiting);
+            written = written.and(Err(WriteError::Full));
+        }
         if backlog.has_node() {
             tables.node.follow(topology)?;
             if follow_peers(tables, topology)? {

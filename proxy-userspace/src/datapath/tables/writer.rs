@@ -56,8 +56,10 @@ impl Capacity {
     /// Room for every set to change at once.
     pub fn for_plan(plan: &Plan) -> Self {
         let backends = stored_backends(plan);
-        let doubled =
-            |count: usize, reserved: u32| (2 * count as u32 + reserved).next_power_of_two();
+        let doubled = |count: usize, reserved: u32| {
+            let needed = 2 * count as u32 + reserved;
+            needed.next_multiple_of(needed.next_power_of_two().div_ceil(16))
+        };
         Self {
             frontends: doubled(plan.entries().count(), RESERVED.frontends).max(SMALLEST.frontends),
             backends: doubled(backends, RESERVED.backends).max(SMALLEST.backends),
