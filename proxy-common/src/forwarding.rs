@@ -72,6 +72,10 @@ pub struct DsrTrials {
     pub strikes: u32,
     /// In seconds of `CLOCK_MONOTONIC`, when the last strike or the last trial since was.
     pub tried: u32,
+    /// A hash of the last strike's client.
+    pub client: u32,
+    /// 1 once the strikes are not all one client's, which a NetworkPolicy may deny.
+    pub is_general: u32,
 }
 
 impl DsrTrials {
@@ -80,8 +84,25 @@ impl DsrTrials {
     /// While a node is suspended, one connection in this many seconds tries it again.
     pub const INTERVAL: u32 = 30;
 
+    /// For a node that the network says wrapped packets cannot reach.
+    #[inline(always)]
+    pub fn refuted(now: u32) -> Self {
+        Self { strikes: Self::MOST_STRIKES, tried: now, client: 0, is_general: 1 }
+    }
+
+    #[inline(always)]
+    pub fn strike(&mut self, client: u32, now: u32) {
+        self.is_general |= u32::from(self.strikes != 0 && self.client != client);
+        (self.strikes, self.client, self.tried) = (self.strikes.saturating_add(1), client, now);
+    }
+
+    #[inline(always)]
+    pub fn is_failing(&self) -> bool {
+        self.strikes >= Self::MOST_STRIKES
+    }
+
     #[inline(always)]
     pub fn is_suspended(&self) -> bool {
-        self.strikes >= Self::MOST_STRIKES
+        self.is_failing() && self.is_general != 0
     }
 }

@@ -51,7 +51,7 @@ fn the_node_tables_keep_layout_1() {
     assert_layout!(HealthPort, 176, { service: 0..128, uid: 128..168, local_endpoints: 168..176 });
     type I = Interface;
     assert_eq!([I::ETHERNET, I::POD, I::HOST_SOCKETS_ONLY, I::CLOSED, I::MINOR], [1, 2, 4, 8, 16]);
-    assert_eq!([I::SUBNETS, I::NOT_LOCAL], [32, 64]);
+    assert_eq!([I::SUBNETS, I::NOT_LOCAL, I::TUNNEL], [32, 64, 128]);
     assert_layout!(SubnetKey, 24, { device: 0..8, address: 8..24 });
     assert_layout!(NatSettings, 200, {
         timeouts: 0..56, pod_ranges: 56..120, service_spans: 120..184, masquerade_all: 184..186,
@@ -60,7 +60,7 @@ fn the_node_tables_keep_layout_1() {
     });
     assert_layout!(ServiceOptions, 8, { path: 0..1, outlier_detection: 1..2, balance: 2..3, by_stack: 3..4 });
     assert_layout!(NodeKey, 8, { node: 0..4, is_v4: 4..8 });
-    assert_layout!(DsrTrials, 8, { strikes: 0..4, tried: 4..8 });
+    assert_layout!(DsrTrials, 16, { strikes: 0..4, tried: 4..8, client: 8..12, is_general: 12..16 });
     assert_eq!([NodeId::UNSAID, NodeId::HERE, NodeId::NOWHERE].map(|it| it.0), [0, 1, 2]);
     assert_eq!(Balance::ALL.map(|it| it as u8), [1, 2, 3]);
     assert_eq!((Forwarding::ALL.map(|it| it as u8), Forwarding::DSR_PORT), ([0, 1, 2], 7483));

@@ -43,6 +43,8 @@ impl Interface {
     pub const SUBNETS: u32 = 32;
     /// It leads to a pod that `detectLocalMode` does not count as one.
     pub const NOT_LOCAL: u32 = 64;
+    /// It takes a frame above its MTU, since the kernel fragments the outer packet.
+    pub const TUNNEL: u32 = 128;
 
     #[inline(always)]
     pub fn has(&self, flag: u32) -> bool {

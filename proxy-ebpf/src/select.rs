@@ -26,14 +26,14 @@ pub enum Client {
 /// The verifier walks one block of a window, and not all of it.
 const BLOCK: u32 = 16;
 
-/// Picks one of `eligible`, which is a run of `set`. `client` is called only under affinity or a hash.
+/// Picks one of `eligible`, which is a run of `set`, by the code of a [`Balance`]. `client` is called only under affinity or a hash.
 #[inline(always)]
 pub fn choose(
     set: SharedSet,
     eligible: Run,
+    balance: u8,
     client: impl Fn() -> Client,
 ) -> Option<&'static Backend> {
-    let balance = set.balance();
     let fresh = match (balance > Balance::Random as u8).then(&client) {
         Some(Client::Namespace(cookie)) if balance == Balance::SourceHash as u8 => {
             let seed = maps::settings().map_or(0, |it| it.node_seed);

@@ -36,7 +36,7 @@ priorityClassName: system-node-critical
 # A KubeProxyConfiguration, which may be pasted whole. Its clientConnection, hostnameOverride and
 # healthzBindAddress are left out, because the chart sets those.
 config: {}
-# More flags for `socklb run`, such as --socket-lb=host.
+# More flags for `socklb run`, such as --socket-lb=host or --forwarding=direct.
 extraArgs: []
 # These three are for the agent's container.
 extraEnv: []

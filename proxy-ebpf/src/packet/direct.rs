@@ -3,15 +3,18 @@
 //! The route is looked up for each packet. One that is too big for it, has no hop left or has no
 //! route goes to the stack, which fragments it or makes the ICMP error.
 
+use core::mem::offset_of;
+
 use aya_ebpf::bindings::__sk_buff;
-use proxy_common::Leg;
+use proxy_common::{Forwarding, Interface, Leg};
 
 use super::{
     conntrack::slot::Handle,
     context::{self, PacketContext},
     forwarding, legs,
     parse::{Content, Fragment},
-    skb::Skb,
+    skb::{Load as _, Skb},
+    wire::Ipv4,
 };
 use crate::{order, words};
 
@@ -21,6 +24,28 @@ use crate::{order, words};
 pub fn route(skb: Skb, flow: Handle, leg: Leg, ctx: &PacketContext) -> Leg {
     socklb_route_direct(skb.argument(), flow.argument(), (leg == Leg::Return).into());
     if leg == Leg::Return && words::load(&ctx.is_final) { Leg::Reply } else { leg }
+}
+
+const DONT_FRAGMENT: u16 = 0x4000;
+
+/// Whether a packet of `length` bytes can follow the route for `ctx.translated`.
+///
+/// One that may be fragmented is left to a tunnel however long it is. In the stack, the overlay's own
+/// masquerade would give it another port than the rest of its flow.
+#[inline(always)]
+pub fn find_route(skb: Skb, ctx: &mut PacketContext, length: u32) -> bool {
+    skb.route_with_room(ctx.device, &ctx.translated, length, &mut ctx.route);
+    if ctx.route.is_too_narrow() && !ctx.packet.is_v6 {
+        let flags = skb.load(ctx.packet.ip.start + offset_of!(Ipv4, fragment) as u32);
+        skb.route_from(ctx.device, &ctx.translated, &mut ctx.route);
+        let out = ctx.cache.interface(ctx.route.device);
+        if flags.is_none_or(|it| u16::from_be(it) & DONT_FRAGMENT != 0)
+            || out.is_none_or(|it| !it.has(Interface::TUNNEL))
+        {
+            return false;
+        }
+    }
+    forwarding::can_follow_route(ctx)
 }
 
 /// Whether the flow has its masquerade address, and that suits the route's device.
@@ -48,12 +73,13 @@ extern "C" fn socklb_route_direct(skb: *mut __sk_buff, id: u64, is_reply: u64) -
         legs::translate(flow.get(), Leg::Reply, ctx);
     }
     let skb = Skb::of_argument(skb);
-    skb.route_with_room(ctx.device, &ctx.translated, ctx.packet.wire_length(skb), &mut ctx.route);
-    if forwarding::can_follow_route(ctx) {
+    if find_route(skb, ctx, ctx.packet.wire_length(skb)) {
         ctx.redirect = ctx.route.device;
         ctx.is_final = ctx.route.is_resolved()
             && ctx.packet.content == Content::Transport
             && ctx.packet.ip.fragment == Fragment::Whole
+            // Egress must see what may be a forged wrapper.
+            && ctx.translated.destination_port != Forwarding::DSR_PORT
             && (is_reply != 0 || is_masqueraded_for_route(flow, ctx));
     }
     match (is_reply != 0, words::load(&ctx.is_final)) {

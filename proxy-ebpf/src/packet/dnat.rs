@@ -1,7 +1,8 @@
 //! Destination NAT: which packets start a flow, with which backend, and which may go on with theirs.
 
 use proxy_common::{
-    Backend, Counter, Direction, Flow, FlowKey, Interface, Leg, NodeId, Outcome, Phase, Run, Tuple,
+    Backend, Balance, Counter, Direction, Flow, FlowKey, Interface, Leg, NodeId, Outcome, Phase,
+    Run, Tuple,
 };
 
 use super::{
@@ -216,7 +217,7 @@ fn choose(skb: Skb, ctx: &mut PacketContext, generation: u32) -> Option<Outcome>
         let needs_flow = !ctx.is_unwrapped && (clashes(ctx) || strays::needs_replies(ctx));
         return needs_flow.then_some(Outcome::Translated);
     };
-    if ctx.interface.has(Interface::CLOSED) {
+    if ctx.interface.has(Interface::CLOSED) && !ctx.is_unwrapped {
         return None;
     }
     (ctx.kind, ctx.service_port) = (kind(set, ctx), set.service_port());
@@ -271,7 +272,9 @@ fn pick_backend(set: SharedSet, ctx: &mut PacketContext) -> bool {
     } else if ctx.avoided.port != 0 && eligible.count > 1 {
         select::other_than(eligible, &ctx.avoided)
     } else {
-        select::choose(set, eligible, client)
+        // A wrapped flow may have to be opened again, and must then find the same backend.
+        let least = if set.is_dsr() { Balance::FlowHash } else { Balance::Random };
+        select::choose(set, eligible, set.balance().max(least as u8), client)
     };
     let Some(backend) = backend else { return false };
     (ctx.backend, ctx.place) = (words::copy(backend).on(NodeId::UNSAID), backend.node);

@@ -2,11 +2,11 @@
 //! of a connection or none of it.
 
 use aya_ebpf::bindings::__sk_buff;
-use proxy_common::{Counter, Flow, Forwarding, NodeId, Outcome, Tuple};
+use proxy_common::{Counter, Flow, Forwarding, NodeId, Outcome};
 
 use super::{
     context::{self, PacketContext},
-    dsr,
+    direct, dsr,
     skb::Skb,
 };
 use crate::{maps, words};
@@ -77,11 +77,10 @@ extern "C" fn socklb_choose_way(skb: *mut __sk_buff) -> u64 {
         return 0;
     }
     let (destination, destination_port) = (words::copy(&ctx.backend.address), ctx.backend.port);
-    ctx.reply = Tuple { destination, destination_port, ..words::copy(&ctx.packet.tuple) };
+    (ctx.translated.destination, ctx.translated.destination_port) = (destination, destination_port);
     // A datagram that the node must fragment needs the stack, and its reply then does too.
     let length = if ctx.packet.is_udp() { ctx.packet.wire_length(skb) } else { 0 };
-    skb.route_with_room(ctx.device, &ctx.reply, length, &mut ctx.route);
-    if can_follow_route(ctx) {
+    if direct::find_route(skb, ctx, length) {
         ctx.forwarding = Flow::DIRECT;
     }
     0

@@ -176,7 +176,10 @@ fn ingress(skb: Skb, ctx: &mut PacketContext) -> Action {
         Some((flow, leg)) if leg == Leg::Return || !is_transport || dnat::keeps(flow, ctx) => {
             Ok((flow, leg))
         }
-        _ if !is_transport => Err(Action::Next),
+        _ if !is_transport => {
+            dsr::see_error(ctx);
+            Err(Action::Next)
+        }
         _ => dnat::new_flow(skb, ctx).map(|flow| (flow, Leg::Request)),
     };
     let (flow, mut leg) = match found {

@@ -207,10 +207,11 @@ fn judge(ctx: &SocketContext, frontend: &Frontend, set: SharedSet) -> (Outcome, 
     if is_pod && pod::takes_packet_path(ctx, set) {
         return without(Outcome::Deferred);
     }
-    select::choose(set, set.eligible(), || Client::Namespace(ctx.netns_cookie())).map_or(
-        without(if frontend.is_udp() { Outcome::NoBackend } else { Outcome::Refused }),
-        |backend| (Outcome::Translated, words::copy(backend)),
-    )
+    select::choose(set, set.eligible(), set.balance(), || Client::Namespace(ctx.netns_cookie()))
+        .map_or(
+            without(if frontend.is_udp() { Outcome::NoBackend } else { Outcome::Refused }),
+            |backend| (Outcome::Translated, words::copy(backend)),
+        )
 }
 
 /// The source address that the node would dial `frontend` from.

@@ -12,7 +12,7 @@ use super::{
 };
 use crate::{
     cluster::events::{Event, Recorder, Regarding, Severity},
-    datapath::{Datapath, HookState, TcReport, WriteError, canary},
+    datapath::{DSR_UNVERIFIED, Datapath, HookState, TcReport, WriteError, canary},
     health::observations::{DatapathStatus, Failure},
     host::clock,
     plan::Plan,
@@ -38,6 +38,7 @@ struct Findings {
     canary: Option<Failure>,
     pins: Option<String>,
     dsr: Option<String>,
+    is_dsr_unverified: bool,
 }
 
 /// What a round of checks has put right, that others must follow up.
@@ -68,11 +69,11 @@ impl Verifier {
                 raise(&self.events, shortage.reason, shortage.message.into());
             }
         }
-        let suspensions = datapath.dsr_suspensions();
-        if let Some(message) = suspensions.clone().filter(|_| suspensions != self.found.dsr) {
+        let failures = datapath.dsr_failures();
+        if let Some(message) = failures.clone().filter(|_| failures != self.found.dsr) {
             raise(&self.events, "DirectReturnFails", message);
         }
-        self.found.dsr = suspensions;
+        (self.found.dsr, self.found.is_dsr_unverified) = (failures, datapath.is_dsr_unverified());
         self.check_pins(datapath);
         if self.found.tables.is_none() {
             let damage = datapath.audit_step().err().map(|error| format!("{error:#}"));
@@ -229,6 +230,7 @@ impl Verifier {
             inherited: !synced && serves,
             warnings: (found.pins.iter().chain(&found.dsr).chain(&found.tc.warnings).cloned())
                 .chain(preceded)
+                .chain(found.is_dsr_unverified.then(|| DSR_UNVERIFIED.into()))
                 .chain(
                     self.shortages.iter().filter(|it| it.is_active()).map(|it| it.message.into()),
                 )

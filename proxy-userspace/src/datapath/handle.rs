@@ -386,9 +386,15 @@ impl Datapath {
         self.holding.instance().map(Instance::map_bytes).unwrap_or_default()
     }
 
-    pub fn dsr_suspensions(&self) -> Option<String> {
+    /// Whether flows are wrapped, and nothing has yet shown whether their replies arrive.
+    pub fn is_dsr_unverified(&self) -> bool {
+        self.topology.modes.forwarding == Forwarding::Dsr
+            && self.holding.instance().is_some_and(|it| it.live.is_dsr_unverified())
+    }
+
+    pub fn dsr_failures(&self) -> Option<String> {
         let is_dsr = self.topology.modes.forwarding == Forwarding::Dsr;
-        self.holding.instance().filter(|_| is_dsr)?.tables.node.peers.suspensions()
+        self.holding.instance().filter(|_| is_dsr)?.tables.node.peers.failures()
     }
 
     pub fn counter(&self, counter: Counter) -> Option<u64> {

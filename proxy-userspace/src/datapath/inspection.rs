@@ -121,8 +121,12 @@ impl Inspection {
         self.instance.tables.node.peers.written()
     }
 
-    pub fn dsr_suspensions(&self) -> Option<String> {
-        self.instance.tables.node.peers.suspensions()
+    pub fn is_dsr_unverified(&self) -> bool {
+        self.instance.live.is_dsr_unverified()
+    }
+
+    pub fn dsr_failures(&self) -> Option<String> {
+        self.instance.tables.node.peers.failures()
     }
 
     pub fn has_node_ports(&self, address: IpAddr) -> bool {

@@ -39,7 +39,7 @@ pub use self::{
     },
     handle::Datapath,
     inspection::{HookReading, Inspection},
-    live::UdpMaps,
+    live::{DSR_UNVERIFIED, UdpMaps},
     pod_table::PodTable,
     socket_table::SocketTable,
     stats_table::StatsTable,

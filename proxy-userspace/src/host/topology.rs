@@ -21,6 +21,7 @@ const MASQUERADE_RANGES: [RangeInclusive<u16>; 2] = [1024..=29999, 32768..=65535
 /// They carry nothing that another hooked device does not carry too.
 const PASSIVE_KINDS: [&str; 5] = ["dummy", "ifb", "ipvlan", "nlmon", "vrf"];
 const POD_KINDS: [&str; 3] = ["veth", "netkit", "tun"];
+const TUNNEL_KINDS: [&str; 2] = ["vxlan", "geneve"];
 const ARPHRD_RAWIP: u16 = 519;
 const ARPHRD_IP6GRE: u16 = 823;
 const BARE_IP_FRAMINGS: [u16; 8] = [
@@ -54,6 +55,14 @@ pub struct Modes {
     pub forwarding: Forwarding,
     /// A hash of the node's name, which stands in for its sockets' source address.
     pub node_seed: u32,
+}
+
+impl Modes {
+    /// A warning about the uplinks on which `--forwarding` has no effect.
+    pub fn stack_bound_uplinks(self, network: &Network) -> Option<String> {
+        let settings = NetworkSettings { modes: self, ..NetworkSettings::default() };
+        Topology::new(network, &settings, None).stack_bound_uplinks()
+    }
 }
 
 /// `--interfaces`. A name may end in `*`, and one that begins with `!` is never hooked.
@@ -206,6 +215,7 @@ impl Topology {
                 owner: owner_index,
                 flags: framing
                     | several
+                    | if TUNNEL_KINDS.contains(&&*link.kind) { Interface::TUNNEL } else { 0 }
                     | match role {
                         Role::Pod if !settings.nat.is_local(owner) => {
                             Interface::POD | Interface::NOT_LOCAL
@@ -281,8 +291,7 @@ impl Topology {
         topology
     }
 
-    /// A warning about the uplinks on which `--forwarding` has no effect.
-    pub fn stack_bound_uplinks(&self) -> Option<String> {
+    fn stack_bound_uplinks(&self) -> Option<String> {
         let unfit = self.interfaces.iter().filter(|(index, it)| {
             it.role == Role::Uplink && it.is_up && !it.interface.can_forward(**index)
         });

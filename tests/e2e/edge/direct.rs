@@ -51,8 +51,11 @@ fn only_remote_backends_of_services_that_allow_it_pass_by_netfilter() -> Result<
             is_exposed(lab, &remote, &[B1, B2])?;
             for to in remote.external_frontends() {
                 echo_datagram(lab, to, 1000)?;
-                if pods != PodNetwork::Overlay {
-                    echo_datagram(lab, to, 20_000).context("fragments")?;
+                if pods != PodNetwork::Overlay || to.is_ipv4() {
+                    let socket = traffic::connect_udp(&lab[Outside], to, PATIENCE)?;
+                    let first = traffic::ask_connected(&socket, to)?;
+                    socket.send(&[0; 20_000])?;
+                    assert_eq!(traffic::receive(&socket).context("fragments")?.0, first);
                 }
             }
             is_stopped(local.balancer(Family::V4))?;

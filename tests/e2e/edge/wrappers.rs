@@ -10,9 +10,11 @@ use lab::{
     Family,
     Place::{self, *},
     PodNetwork,
+    objects::{self, Endpoint},
+    patiently,
     traffic::{self, PATIENCE},
 };
-use serde_json::json;
+use serde_json::{Value, json};
 use socket2::SockRef;
 
 use super::{decisions, start_dsr};
@@ -72,9 +74,27 @@ fn only_a_nodes_wrapper_for_an_admitted_client_and_a_local_backend_is_served() -
                 ensure!(!is_served(sender, client, to, backend)?, "one {what} is served");
             }
         }
-        await_metric(&agents[0], &decisions("dropped"), |count| count == 2.0)?;
+        // A Service's endpoint may be anything, and its flow is masqueraded too.
+        let relay = lab.api.balanced("relay", 2, Value::Null, &[] as &[Place])?;
+        relay.set_slices(
+            "main",
+            objects::tcp_and_udp(7483),
+            &[Endpoint(NodeB, json!({"nodeName": null}))],
+        )?;
+        let (to, sound) = (relay.balancer(Family::V4), web.balancer(Family::V4));
+        let socket = traffic::connect_udp(&lab[Outside], to, PATIENCE)?;
+        patiently("the relay", || {
+            socket.send(b"?")?;
+            ensure!(agents[0].metric(&decisions("direct"))? > 0.0, "it has no flow");
+            Ok(())
+        })?;
+        socket.take_error()?;
+        socket.send(&wrapped(&Packet::udp(socket.local_addr()?, sound), B1.address(Family::V4)))?;
+
+        await_metric(&agents[0], &decisions("dropped"), |count| count == 3.0)?;
         await_metric(&agents[1], &decisions("dropped"), |count| count == 14.0)?;
         assert_eq!(agents[1].metric(&decisions("wrapped"))?, 0.0);
+        assert_eq!(agents[1].metric(&decisions("unwrapped"))?, 2.0);
         Ok(())
     })
 }

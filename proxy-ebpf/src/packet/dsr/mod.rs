@@ -15,7 +15,7 @@ use zerocopy::{FromBytes, IntoBytes};
 
 pub use self::{
     tail::Tails,
-    trials::{can_wrap, judge_retry, keeps, was_answered},
+    trials::{can_wrap, judge_retry, keeps, see_error, was_answered},
     unwrap::{may_leave, meet},
     wrap::send,
 };

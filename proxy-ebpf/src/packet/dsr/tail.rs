@@ -20,7 +20,7 @@ pub const LENGTH: u32 = overhead(true);
 /// What a tail's packet has after its wrapper. The tail comes last, out of the way of a checksum
 /// that the device may still write into the client's headers.
 pub const CARRIER: u32 = 128 + LENGTH;
-const KEPT: usize = 8;
+const KEPT: usize = 64;
 
 type Bytes = [u32; LENGTH as usize / 4];
 
@@ -45,8 +45,9 @@ pub struct Tails {
 
 impl Tails {
     #[inline(always)]
-    pub fn place(&mut self, id: u8) -> &mut Tail {
-        &mut self.arrived[usize::from(id) % KEPT]
+    pub fn place(&mut self, key: u64) -> &mut Tail {
+        // The source port is already a hash, and each sender's ids count up.
+        &mut self.arrived[(key >> 8).wrapping_add(key) as usize % KEPT]
     }
 }
 

@@ -4,8 +4,11 @@
 //! SYN goes to the same backend unwrapped. If that is answered the backend is sound, and its node
 //! gets a strike.
 
-use aya_ebpf::bindings::BPF_NOEXIST;
-use proxy_common::{Address, Backend, Counter, DsrTrials, Flow, NodeId, Phase, Tuple};
+use aya_ebpf::bindings::{BPF_ANY, BPF_NOEXIST};
+use proxy_common::{
+    Address, Backend, ClientHash, Counter, DsrTrials, Flow, Forwarding, Interface, NodeId, Phase,
+    Tuple,
+};
 
 use super::wrap;
 use crate::{
@@ -15,6 +18,7 @@ use crate::{
         conntrack::slot::Handle,
         context::{self, PacketContext},
         forwarding, handshake,
+        parse::Unreachable,
         skb::Skb,
     },
     select, words,
@@ -72,6 +76,17 @@ pub fn judge_retry(flow: Handle) {
     }
 }
 
+/// For an ICMP error that is about no flow's packet.
+#[inline(always)]
+pub fn see_error(ctx: &PacketContext) {
+    // A host that cannot be reached says nothing of the mode.
+    if ctx.packet.tuple.source_port == Forwarding::DSR_PORT
+        && ctx.packet.unreachable != Unreachable::Host
+    {
+        socklb_see_wrapper_error();
+    }
+}
+
 /// The node that its backend's packets would be wrapped for now.
 #[inline(always)]
 fn node_of(flow: &Flow, dialled: &Tuple) -> Option<&'static Address> {
@@ -80,7 +95,23 @@ fn node_of(flow: &Flow, dialled: &Tuple) -> Option<&'static Address> {
     maps::dsr_address(found.node, &flow.backend)
 }
 
-// These two are global functions, so that each is verified once.
+// These are global functions, so that each is verified once.
+
+/// A wrapper was too big for a link between the nodes, or was refused. No handshake shows the first.
+#[unsafe(no_mangle)]
+#[inline(never)]
+extern "C" fn socklb_see_wrapper_error() -> u64 {
+    let Some(ctx) = context::current() else { return 0 };
+    let (node, own) = (&ctx.packet.tuple.source, &ctx.packet.tuple.destination);
+    if ctx.packet.is_udp()
+        && !ctx.interface.has(Interface::POD)
+        && maps::node_at(own) == Some(NodeId::HERE)
+        && maps::node_at(node).is_some()
+    {
+        let _ = maps::dsr_trials.insert(node, DsrTrials::refuted(ctx.now), BPF_ANY.into());
+    }
+    0
+}
 
 #[unsafe(no_mangle)]
 #[inline(never)]
@@ -116,7 +147,7 @@ extern "C" fn socklb_strike(id: u64) -> u64 {
     // It fails if the entry is there.
     let _ = maps::dsr_trials.insert(node, DsrTrials::default(), BPF_NOEXIST.into());
     if let Some(trials) = trials(node) {
-        (trials.strikes, trials.tried) = (trials.strikes.saturating_add(1), ctx.now);
+        trials.strike(ClientHash::of_source(&flow.get().client).0 as u32, ctx.now);
     }
     0
 }

@@ -75,7 +75,7 @@ fn lost(outcome: Outcome) -> u64 {
 fn open(skb: Skb, ctx: &mut PacketContext, Wrapper { part, id, .. }: Wrapper) -> Option<bool> {
     let (ip, key) = (&ctx.packet.ip, u64::from(ctx.packet.tuple.source_port) << 8 | u64::from(id));
     let outer = ip.payload.wrapping_sub(ip.start) + len::<Udp>() + len::<Wrapper>();
-    let (mut end, tail) = (ip.end.wrapping_sub(outer), ctx.tails.place(id));
+    let (mut end, tail) = (ip.end.wrapping_sub(outer), ctx.tails.place(key));
     if part == Wrapper::TAIL {
         skb.load_into(ip.end.wrapping_sub(tail::LENGTH), &mut tail.bytes)?;
         (tail.from, tail.key) = (words::copy(&ip.source), key);

@@ -4,11 +4,8 @@ use proxy_common::{Counter, Forwarding, NodeId};
 
 use super::findings::{Findings, Level};
 use crate::{
-    datapath::Inspection,
-    host::{
-        network::Network,
-        topology::{NetworkSettings, Topology},
-    },
+    datapath::{DSR_UNVERIFIED, Inspection},
+    host::network::Network,
 };
 
 const DIRECT: &str = "direct forwarding";
@@ -19,11 +16,10 @@ pub fn examine(found: &mut Findings, datapath: &Inspection) {
     if modes.forwarding == Forwarding::Stack {
         return;
     }
-    let settings = NetworkSettings { modes, ..NetworkSettings::default() };
     match Network::read() {
         Ok(network) => found.warn(
             DIRECT,
-            Topology::new(&network, &settings, None).stack_bound_uplinks(),
+            modes.stack_bound_uplinks(&network),
             "every uplink allows it, so forward rules apply only to this node's own backends",
         ),
         Err(_) => found.skip(DIRECT, "the interfaces cannot be listed"),
@@ -36,15 +32,17 @@ pub fn examine(found: &mut Findings, datapath: &Inspection) {
 fn direct_server_return(found: &mut Findings, datapath: &Inspection) {
     let nodes = datapath.peers().unwrapping;
     let has = |is_own| nodes.keys().any(|key| (key.node == NodeId::HERE) == is_own);
-    if let Some(suspensions) = datapath.dsr_suspensions() {
-        found.note(DSR, Level::Warn, &suspensions);
+    if let Some(failures) = datapath.dsr_failures() {
+        found.note(DSR, Level::Warn, &failures);
     } else if !has(true) {
         found.note(DSR, Level::Warn, "this node has no address to wrap from; give its Node an InternalIP, and let the agent list and watch nodes");
     } else if !has(false) {
         found.note(DSR, Level::Warn, "no other node takes wrapped packets, so their backends are served by direct; run them with --forwarding=dsr too");
+    } else if datapath.is_dsr_unverified() {
+        found.note(DSR, Level::Warn, DSR_UNVERIFIED);
     } else if datapath.counter(Counter::WrappedAnswered) == 0 {
         found.skip(DSR, "no TCP client has yet completed a wrapped handshake by this node");
     } else {
-        found.ok(DSR, "clients have heard other nodes' replies, and no node is suspended");
+        found.ok(DSR, "clients have heard other nodes' replies, and no node's fail");
     }
 }

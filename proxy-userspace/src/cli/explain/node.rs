@@ -72,11 +72,12 @@ pub fn obstacles(
         return Ok(problems);
     }
     let modes = Vec::from_iter(stories.iter().flat_map(|it| &it.held).map(|it| it.forwarding));
-    problems.extend(datapath.dsr_suspensions().filter(|_| modes.contains(&Forwarding::Dsr)));
+    problems.extend(datapath.dsr_failures().filter(|_| modes.contains(&Forwarding::Dsr)));
     let local = LazyCell::new(local_endpoints);
+    let uses_stack = modes.contains(&Forwarding::Stack)
+        || datapath.modes().stack_bound_uplinks(&network).is_some();
     let is_filtered = |backend: &BackendKey| {
-        modes.contains(&Forwarding::Stack)
-            || local.iter().any(|it| it.address == backend.address.ip())
+        uses_stack || local.iter().any(|it| it.address == backend.address.ip())
     };
     let stopped = forwarding::stopped(&Vec::from_iter(exposed.into_iter().filter(is_filtered)));
     problems.extend(stopped.iter().take(1).map(|(backend, rule)| {

@@ -13,6 +13,7 @@ use crate::{
 };
 
 const IN_SOCKET: &str = "in its socket";
+const AT_UPLINK: &str = "at the uplink";
 
 /// A frontend, as the tables hold it or would.
 #[derive(Clone)]
@@ -184,7 +185,9 @@ pub fn fates(held: Option<&Held>, setting: Setting) -> [String; 3] {
         } else {
             String::new()
         };
+        let is_wrapped = place == AT_UPLINK && leads.direct_server_return;
         let hash = match (balance, place == IN_SOCKET) {
+            (Balance::Random, _) if is_wrapped => ", by a hash of its address and port",
             (Balance::Random, _) | (Balance::FlowHash, true) => "",
             (Balance::FlowHash, false) => ", by a hash of its address and port",
             (Balance::SourceHash, false) => ", by a hash of its address",
@@ -219,10 +222,12 @@ pub fn fates(held: Option<&Held>, setting: Setting) -> [String; 3] {
     let onward = match forwarding {
         _ if leads.outside_backends.is_empty() => "",
         Forwarding::Stack => "",
-        Forwarding::Direct => "; to another node it passes by this one's firewall",
+        Forwarding::Direct => {
+            "; to another node it passes by this one's firewall, where its devices allow"
+        }
         Forwarding::Dsr => {
             "; another node gets it wrapped and answers itself, if that runs dsr too"
         }
     };
-    [host, pod, by_packet("at the uplink", &leads.outside_backends) + onward]
+    [host, pod, by_packet(AT_UPLINK, &leads.outside_backends) + onward]
 }

@@ -45,19 +45,19 @@ impl PeerTables {
         self.unwrapping.write(peers.unwrapping.clone()).map(|()| true)
     }
 
-    /// A warning about the nodes that get no wrapped packets for now, because their clients hear nothing.
-    pub fn suspensions(&self) -> Option<String> {
+    /// A warning about the nodes whose wrapped connections fail.
+    pub fn failures(&self) -> Option<String> {
         let is_in_use = !self.unwrapping.written.is_empty();
         let trials: Vec<_> = self.trials.as_ref().filter(|_| is_in_use)?.entries().ok()?;
-        let suspended = trials.iter().filter(|(node, trials)| {
-            trials.is_suspended() && self.unwrapping.written.values().any(|it| it == node)
+        let failing = trials.iter().filter(|(node, trials)| {
+            trials.is_failing() && self.unwrapping.written.values().any(|it| it == node)
         });
-        let mut nodes = Vec::<IpAddr>::from_iter(suspended.take(8).map(|(node, _)| node.ip()));
+        let mut nodes = Vec::<IpAddr>::from_iter(failing.take(8).map(|(node, _)| node.ip()));
         nodes.sort();
         let nodes = Vec::from_iter(nodes.iter().map(ToString::to_string));
         (!nodes.is_empty()).then(|| {
             format!(
-                "direct server return by {} does not reach clients, so backends there are served by direct, and see this node's address; let nodes send from the Services' addresses, and reach each other on UDP port {}",
+                "direct server return by {} fails, so clients are served by direct, and backends see this node's address; let nodes send from the Services' addresses, let them reach each other on UDP port {} with their routes' whole MTU, and have NetworkPolicy admit the clients",
                 nodes.join(", "),
                 proxy_common::Forwarding::DSR_PORT
             )
