@@ -63,12 +63,15 @@ pub fn run(Options { quick, services, alone, soak, outliers, out }: Options) -> 
         .run()
 }
 
+pub fn build_tiny() -> Result<()> {
+    // With xtask, the libraries get the features that they were already built with.
+    cargo(&["build", "--package=bench", "--package=xtask", "--bin=bench"]).run()?;
+    cargo(&["test", "--package=bench", "--package=xtask", "--bin=bench"]).run()
+}
+
 /// Only to keep it working. The figures mean nothing.
 pub fn tiny(binaries: &LabBinaries) -> Result<()> {
     step("Running the benchmark at a tiny size");
-    // With xtask, the libraries get the features that they were already built with.
-    cargo(&["build", "--package=bench", "--package=xtask", "--bin=bench"]).run()?;
-    cargo(&["test", "--package=bench", "--package=xtask", "--bin=bench"]).run()?;
     let out = target().join("bench-tiny");
     ["all", "soak", "outliers"]
         .into_iter()

@@ -1,14 +1,16 @@
 //! `cargo xtask test`.
 
-use std::env;
+use std::{env, path::Path};
 
-use anyhow::Result;
+use anyhow::{Context as _, Result};
 
 use crate::{
     arch::Arch,
     bench, check,
     kernel::Kernel,
-    kubelet, lab_build, lint, privilege, release,
+    kubelet,
+    lab_build::{self, LabBinaries},
+    lint, privilege, release,
     shell::{Run as _, side_by_side, step, yielding},
     systemd,
     tools::{self, Need},
@@ -32,49 +34,35 @@ const SLOW: [&str; 10] = [
 pub fn run(filters: &[String], full: bool) -> Result<()> {
     privilege::explain()?;
     let everything = filters.is_empty();
-    let kernels: &[_] = if full { &Kernel::ALL } else { &[Kernel::Bullseye] };
     tools::ensure(&[Need::Build, Need::Lab, Need::Tests])?;
     if everything {
         // Now, rather than after the long builds.
         tools::ensure(&Need::ALL)?;
-        kernels.iter().chain([&Kernel::Bookworm]).try_for_each(|it| it.native().fetch())?;
+        let kernels = &Kernel::ALL[..if full { Kernel::ALL.len() } else { 2 }];
+        kernels.iter().try_for_each(|it| it.native().fetch())?;
     }
     // Asked first, because a rebuild may replace this file.
     let this = env::current_exe()?;
     let arches: &[_] = if full { &Arch::ALL } else { &[Arch::NATIVE] };
-    let (binaries, tests) = (lab_build::lab_beside(arches)?, lab_build::end_to_end_tests(filters)?);
-    release::ensure()?;
+    let tests = lab_build::end_to_end_tests(filters)?;
+    let mut built = None;
+    let build_and_boot = || {
+        let binaries = &*built.insert(lab_build::lab_beside(arches)?);
+        release::ensure()?;
+        match (everything, full) {
+            (false, _) => Ok(()),
+            (true, false) => core_guests(&this, binaries, &tests),
+            (true, true) => all_guests(&this, binaries, &tests),
+        }
+    };
+    // The release build ends on one CPU, and a guest has only one, which leaves the rest for these.
+    let check = || {
+        yielding().and_then(|()| lint::run()).and_then(|()| check::unit_tests())?;
+        bench::build_tiny()
+    };
+    side_by_side(build_and_boot, || if everything { check() } else { Ok(()) })?;
+    let binaries = built.context("nothing was built")?;
     if everything {
-        let core = vm::CORE.map(String::from);
-        let (nodes, chosen) =
-            if full { (&kubelet::KERNELS[..], &[][..]) } else { (kernels, &core[..]) };
-        // A guest has one CPU, which leaves the rest for the others.
-        side_by_side(
-            || {
-                nodes.iter().try_for_each(|&it| kubelet::command(it, &binaries, &tests)?.run())?;
-                if full {
-                    systemd::command(&binaries, &tests)?.run()?;
-                    for other in Arch::ALL.into_iter().filter(|arch| !arch.is_native()) {
-                        vm::command(&this, Kernel::Bullseye.on(other), &binaries, &tests, &[])?
-                            .run()?;
-                    }
-                }
-                yielding().and_then(|()| lint::run()).and_then(|()| check::unit_tests())
-            },
-            || {
-                kernels.iter().try_for_each(|&it| {
-                    vm::command(&this, it.native(), &binaries, &tests, chosen)?.run()
-                })?;
-                vm::command(
-                    &this,
-                    Kernel::Bookworm.native(),
-                    &binaries,
-                    &tests,
-                    &vm::SMOKE.map(String::from),
-                )?
-                .run()
-            },
-        )?;
         bench::tiny(&binaries)?;
     }
     step("Running the end-to-end tests");
@@ -96,4 +84,27 @@ pub fn run(filters: &[String], full: bool) -> Result<()> {
         (true, true) => end_to_end(&[]).and_then(|()| end_to_end(&SLOW.map(String::from))),
         (true, false) => end_to_end(&[filters, &["--include-ignored".into()]].concat()),
     }
+}
+
+fn core_guests(this: &Path, binaries: &LabBinaries, tests: &Path) -> Result<()> {
+    let chosen = [(Kernel::Bullseye, &vm::CORE[..]), (Kernel::Bookworm, &vm::SMOKE)];
+    chosen.into_iter().try_for_each(|(kernel, names)| {
+        let names = Vec::from_iter(names.iter().map(ToString::to_string));
+        vm::command(this, kernel.native(), binaries, tests, &names)?.run()
+    })
+}
+
+fn all_guests(this: &Path, binaries: &LabBinaries, tests: &Path) -> Result<()> {
+    let boot = |build| vm::command(this, build, binaries, tests, &[])?.run();
+    side_by_side(
+        || {
+            kubelet::KERNELS
+                .iter()
+                .try_for_each(|&it| kubelet::command(it, binaries, tests)?.run())?;
+            systemd::command(binaries, tests)?.run()?;
+            let others = Arch::ALL.into_iter().filter(|arch| !arch.is_native());
+            others.map(|arch| Kernel::Bullseye.on(arch)).try_for_each(boot)
+        },
+        || Kernel::ALL.into_iter().map(Kernel::native).try_for_each(boot),
+    )
 }

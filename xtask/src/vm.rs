@@ -50,7 +50,9 @@ pub const CORE: [&str; 9] = [
 /// For 6.1, which lies between that kernel and most machines' own: a start, and a growth of the flow table.
 pub const SMOKE: [&str; 2] = [DEAD_CODE, "outside_connections_survive_restarts_and_table_growth"];
 /// The other tests that depend most on the kernel. Emulation is too slow for all of them.
-const MORE: [&str; 35] = [
+const MORE: [&str; 37] = [
+    "edge::",
+    "routed::socklb_passes_it_with_direct",
     "packets::oracle::",
     "outliers::ejection::",
     "outliers::udp::another",

@@ -261,7 +261,7 @@ fn kind(set: SharedSet, ctx: &PacketContext) -> u8 {
 
 /// Returns whether there is one.
 #[inline(never)]
-fn pick_backend(set: SharedSet, ctx: &mut PacketContext) -> bool {
+pub fn pick_backend(set: SharedSet, ctx: &mut PacketContext) -> bool {
     let client = || Client::Address(ctx.packet.tuple.source, ctx.packet.tuple.source_port);
     let eligible = if ctx.is_unwrapped { set.serving() } else { eligible(set, ctx) };
     let named = if ctx.named.port != 0 { select::find(eligible, &ctx.named) } else { None };

@@ -7,7 +7,7 @@ use proxy_common::{Counter, Flow, Forwarding, NodeId, Outcome};
 use super::{
     context::{self, PacketContext},
     direct, dsr,
-    skb::Skb,
+    skb::{Route, Skb},
 };
 use crate::{maps, words};
 
@@ -79,7 +79,7 @@ extern "C" fn socklb_choose_way(skb: *mut __sk_buff) -> u64 {
     let (destination, destination_port) = (words::copy(&ctx.backend.address), ctx.backend.port);
     (ctx.translated.destination, ctx.translated.destination_port) = (destination, destination_port);
     // A datagram that the node must fragment needs the stack, and its reply then does too.
-    let length = if ctx.packet.is_udp() { ctx.packet.wire_length(skb) } else { 0 };
+    let length = if ctx.packet.is_udp() { ctx.packet.wire_length(skb) } else { Route::ANY_ROOM };
     if direct::find_route(skb, ctx, length) {
         ctx.forwarding = Flow::DIRECT;
     }

@@ -178,6 +178,7 @@ fn ingress(skb: Skb, ctx: &mut PacketContext) -> Action {
         }
         _ if !is_transport => {
             dsr::see_error(ctx);
+            dsr::pass_error_on(skb);
             Err(Action::Next)
         }
         _ => dnat::new_flow(skb, ctx).map(|flow| (flow, Leg::Request)),
@@ -187,6 +188,7 @@ fn ingress(skb: Skb, ctx: &mut PacketContext) -> Action {
             return leave_alone(ctx);
         }
         Ok(found) => found,
+        Err(Action::Next) if ctx.redirect == PacketContext::WRAP => return Action::Next,
         Err(Action::Next) => {
             exchanges::see_translated(ctx);
             return leave_alone(ctx);
@@ -271,7 +273,8 @@ fn steer_reply(skb: Skb, flow: Handle, ctx: &mut PacketContext) {
         && ctx.interface.flags & (Interface::ETHERNET | Interface::POD) == Interface::ETHERNET
         && arrival != 0
     {
-        skb.route_from(arrival, &ctx.translated, &mut ctx.route);
+        // With no length given, the packet must fit that device as it is.
+        skb.route_with_room(arrival, &ctx.translated, 0, &mut ctx.route);
         if ctx.route.leaves_by(arrival) {
             ctx.redirect = arrival;
         }

@@ -74,6 +74,9 @@ pub struct Route {
 }
 
 impl Route {
+    /// A length that every route has room for.
+    pub const ANY_ROOM: u32 = 1;
+
     #[inline(always)]
     pub fn leaves_by(&self, device: u32) -> bool {
         self.leaves() && self.device == device
@@ -343,7 +346,8 @@ impl Skb {
     /// The route for a packet that has come in by `device`.
     #[inline(always)]
     pub fn route_from(self, device: u32, tuple: &Tuple, route: &mut Route) {
-        self.route_with_room(device, tuple, 0, route);
+        // With no length, the kernel would judge the packet's own.
+        self.route_with_room(device, tuple, Route::ANY_ROOM, route);
     }
 
     /// The same for an IP packet of `length` bytes, which the route may be too narrow for.

@@ -269,3 +269,32 @@ fn nodes_may_talk_by_a_closed_interface_and_a_narrow_link_between_them_is_report
         is_seen_as(lab, to, NodeA)
     })
 }
+
+#[test]
+fn a_backend_learns_the_paths_mtu_by_whichever_node_the_error_comes() -> Result<()> {
+    in_lab(|lab| {
+        lab.add_third_node()?;
+        let web = lab.api.balanced("web", 1, Value::Null, &[B1])?;
+        let _agents = start_dsr(lab, &Place::NODES, &[])?;
+        for family in Family::BOTH {
+            let (to, client) = (web.balancer(family), Outside.address(family));
+            // Node-c is a router on the way back, and knows the address by node-a.
+            lab[NodeB].ip(&format!("route add {client} via {}", NodeC.address(family)))?;
+            lab[NodeC].ip(&format!("route add {} via {}", to.ip(), NodeA.address(family)))?;
+            for (entry, mtu) in [(NodeA, 1350), (NodeB, 1300)] {
+                lab[NodeC].ip(&format!("route replace {client} dev eth0 mtu lock {mtu}"))?;
+                lab[Outside].ip(&format!(
+                    "route replace {} via {}",
+                    to.ip(),
+                    entry.address(family)
+                ))?;
+                echo_megabytes(&open(lab, to)?.0, 1).with_context(|| format!("{to} by {entry}"))?;
+                assert_has(
+                    &lab[B1].sh(&format!("ip route get {client}"))?,
+                    &[&format!("mtu {mtu}")],
+                );
+            }
+        }
+        Ok(())
+    })
+}

@@ -17,7 +17,7 @@ pub use self::{
     tail::Tails,
     trials::{can_wrap, judge_retry, keeps, see_error, was_answered},
     unwrap::{may_leave, meet},
-    wrap::send,
+    wrap::{pass_error_on, send},
 };
 use super::{
     parse::{Content, Packet},

@@ -40,7 +40,7 @@ pub fn can_wrap(skb: Skb, ctx: &mut PacketContext) -> bool {
     ctx.node = words::copy(node);
     // A connection that is already open can go on in no other way.
     if let Some(trials) = trials(&ctx.node).filter(|it| it.is_suspended())
-        && !ctx.packet.is_midstream()
+        && ctx.packet.may_open_flow()
     {
         if ctx.packet.is_udp() || ctx.now.wrapping_sub(trials.tried) < DsrTrials::INTERVAL {
             return false;

@@ -5,13 +5,13 @@ use core::mem::offset_of;
 use aya_ebpf::bindings::__sk_buff;
 use proxy_common::{ClientHash, Counter, Forwarding, NodeId, Outcome, Tuple};
 
-use super::{HOPS, Wrapper, overhead, tail};
+use super::{HOPS, Wrapper, can_wrap, overhead, tail};
 use crate::{
-    maps,
+    maps::{self, SharedSet},
     packet::{
         action::{Action, dropped},
         context::{self, PacketContext},
-        forwarding,
+        dnat, forwarding,
         header::store_ip,
         parse::{Content, Fragment},
         report,
@@ -35,6 +35,13 @@ pub fn send(skb: Skb) -> Option<Action> {
             Some(dropped(Counter::Dropped))
         }
     }
+}
+
+/// For an ICMP error that has no flow here. A router sends it by any node, so it is wrapped for the
+/// one that its connection hashes to. Without that, a backend would never learn the path's MTU.
+#[inline(always)]
+pub fn pass_error_on(skb: Skb) {
+    socklb_pass_error_on(skb.argument());
 }
 
 /// Sets `ctx.reply` to the outer tuple for `ctx.node`. Its source port spreads flows over paths and
@@ -129,7 +136,26 @@ fn wrap(skb: Skb, ctx: &mut PacketContext) -> Option<Action> {
     }
 }
 
-/// Global, so that it is verified once.
+// These two are global functions, so that each is verified once.
+
+#[unsafe(no_mangle)]
+#[inline(never)]
+extern "C" fn socklb_pass_error_on(skb: *mut __sk_buff) -> u64 {
+    let Some(ctx) = context::current() else { return 0 };
+    if ctx.packet.content == Content::Error
+        && !ctx.is_unwrapped
+        && ctx.interface.can_forward(ctx.device)
+        && let Some(set) = SharedSet::of_packet(&ctx.packet.tuple).filter(|set| set.is_dsr())
+        && dnat::pick_backend(set, ctx)
+        && ctx.place != NodeId::HERE
+        && can_wrap(Skb::of_argument(skb), ctx)
+    {
+        ctx.translated.destination = words::copy(&ctx.backend.address);
+        ctx.redirect = PacketContext::WRAP;
+    }
+    0
+}
+
 #[unsafe(no_mangle)]
 #[inline(never)]
 extern "C" fn socklb_wrap(skb: *mut __sk_buff) -> u64 {
