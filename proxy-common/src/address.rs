@@ -9,7 +9,7 @@ use core::{
 
 use zerocopy::{FromBytes, Immutable, IntoBytes, transmute};
 
-use crate::forwarding::NodeId;
+use crate::node_id::NodeId;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub enum Family {

@@ -19,6 +19,7 @@ mod forwarding;
 #[cfg(test)]
 mod golden;
 mod node;
+mod node_id;
 mod path;
 #[cfg(feature = "aya")]
 mod pod;
@@ -43,8 +44,9 @@ pub use flow_table::{
     Chore, FlowControl, FlowPage, FlowSlot, Handover, SlotId, TableShape, Tally, Task,
 };
 pub use flow_v1::FlowV1;
-pub use forwarding::{DsrTrials, Forwarding, NodeId, NodeKey};
+pub use forwarding::{DsrTrials, Forwarding, NodeKey};
 pub use node::{HealthPort, Interface, NatSettings, SubnetKey};
+pub use node_id::NodeId;
 pub use path::{Path, PodKey, PodRecord, ServiceOptions, Sighting};
 pub use prefilter::{FlowBucket, FrontendBit};
 pub use socket::{ConnectedUdp, Host, Peer, PeerSlot, Route, Routes};

@@ -3,7 +3,7 @@
 use aya_ebpf::{btf_maps::PerCpuArray, macros::btf_map};
 use proxy_common::{Address, Backend, Interface, NodeId, Segment, Tuple};
 
-use super::{cache::Cache, dsr::Tails, parse::Packet, skb::Route};
+use super::{cache::Cache, parse::Packet, skb::Route, tails::Tails};
 
 /// All that is known about the packet in hand. It is in a map to spare the stack and the verifier.
 #[repr(C)]
@@ -55,6 +55,13 @@ pub struct PacketContext {
 
 impl PacketContext {
     pub const WRAP: u32 = u32::MAX;
+
+    /// Whether the route that was last looked up leaves by a device that we can send to.
+    #[inline(always)]
+    pub fn can_follow_route(&mut self) -> bool {
+        let device = self.route.device;
+        self.route.leaves() && self.cache.interface(device).is_some_and(|it| it.can_forward(device))
+    }
 }
 
 #[btf_map]

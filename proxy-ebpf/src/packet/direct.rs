@@ -11,7 +11,7 @@ use proxy_common::{Forwarding, Interface, Leg};
 use super::{
     conntrack::slot::Handle,
     context::{self, PacketContext},
-    forwarding, legs,
+    legs,
     parse::{Content, Fragment},
     skb::{Load as _, Skb},
     wire::Ipv4,
@@ -45,7 +45,7 @@ pub fn find_route(skb: Skb, ctx: &mut PacketContext, length: u32) -> bool {
             return false;
         }
     }
-    forwarding::can_follow_route(ctx)
+    ctx.can_follow_route()
 }
 
 /// Whether the flow has its masquerade address, and that suits the route's device.

@@ -47,13 +47,6 @@ pub fn count(ctx: &PacketContext) {
     }
 }
 
-/// Whether the route that was last looked up leaves by a device that we can send to.
-#[inline(always)]
-pub fn can_follow_route(ctx: &mut PacketContext) -> bool {
-    let device = ctx.route.device;
-    ctx.route.leaves() && ctx.cache.interface(device).is_some_and(|out| out.can_forward(device))
-}
-
 /// Global, so that it is verified once.
 #[unsafe(no_mangle)]
 #[inline(never)]

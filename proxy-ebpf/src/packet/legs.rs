@@ -5,7 +5,7 @@ use proxy_common::{Flow, Leg, Side};
 use super::{
     conntrack::{slot::Handle, state},
     context::PacketContext,
-    handshake,
+    dsr, handshake,
     parse::Content,
     skb::Skb,
 };
@@ -22,7 +22,10 @@ pub fn track(skb: Skb, flow: Handle, leg: Leg, ctx: &mut PacketContext) {
         let from =
             if matches!(leg, Leg::Request | Leg::Forward) { Side::Client } else { Side::Backend };
         if state::track(skb, flow, from, ctx) {
-            handshake::replied(flow);
+            match flow.get().forwarding {
+                Flow::WRAPPED => dsr::was_answered(flow),
+                _ => handshake::replied(flow),
+            }
         }
     }
     words::clear_result();

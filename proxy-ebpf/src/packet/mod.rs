@@ -33,7 +33,9 @@ mod sctp;
 mod skb;
 mod snat;
 mod stand_in;
+mod stray_errors;
 mod strays;
+mod tails;
 mod wire;
 
 use aya_ebpf::{macros::classifier, programs::TcContext};
@@ -177,8 +179,7 @@ fn ingress(skb: Skb, ctx: &mut PacketContext) -> Action {
             Ok((flow, leg))
         }
         _ if !is_transport => {
-            dsr::see_error(ctx);
-            dsr::pass_error_on(skb);
+            stray_errors::see(skb, ctx);
             Err(Action::Next)
         }
         _ => dnat::new_flow(skb, ctx).map(|flow| (flow, Leg::Request)),

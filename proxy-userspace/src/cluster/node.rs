@@ -9,19 +9,15 @@ use kube::{
     api::{GetParams, Patch, PatchParams},
     core::Request,
 };
-use proxy_common::Family;
 use serde::Deserialize;
 use serde_json::{Value, json};
 
+pub use super::decode::{CONDITION, UNWRAPS};
 use super::{
     decode::{self, Encoded, Encoding, Identity, Selector, Watched},
     facts::{Kind, Name},
 };
 
-pub const CONDITION: &str = "ServiceProxyUnavailable";
-/// That condition's reason on a sound node with direct server return. Any other mode or release
-/// writes its own over it, so the claim cannot outlast a rollback.
-pub const UNWRAPS: &str = "VerifiedDsr";
 const TAINT_EFFECT: &str = "NoSchedule";
 const DRAIN_TAINT: &str = "ToBeDeletedByClusterAutoscaler";
 
@@ -60,15 +56,6 @@ impl Node {
     pub fn has_taint(&self, key: &str) -> bool {
         self.taints.iter().any(|taint| is_ours(taint, key))
     }
-}
-
-/// Of a Node's addresses, each with its type: at most one of each family, internal before external.
-pub fn primary_addresses<'a>(all: impl Iterator<Item = (&'a str, IpAddr)> + Clone) -> Vec<IpAddr> {
-    let of_type = |wanted| all.clone().filter(move |(kind, _)| *kind == wanted).map(|(_, it)| it);
-    let primary = |family| {
-        of_type("InternalIP").chain(of_type("ExternalIP")).find(|&it| Family::of(it) == family)
-    };
-    Family::ALL.into_iter().filter_map(primary).collect()
 }
 
 fn is_ours(taint: &Value, key: &str) -> bool {
@@ -112,7 +99,7 @@ impl Watched for Node {
             deleting: !metadata["deletionTimestamp"].is_null(),
             taints: spec["taints"].as_array().cloned().unwrap_or_default(),
             zone: metadata["labels"]["topology.kubernetes.io/zone"].as_str().map(Into::into),
-            primary_addresses: primary_addresses(addresses),
+            primary_addresses: decode::primary_addresses(addresses),
             pod_cidrs: decode::cidrs(&spec["podCIDRs"]),
             condition: ours.map(|condition| Condition {
                 unavailable: condition["status"] == "True",

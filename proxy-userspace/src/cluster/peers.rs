@@ -3,7 +3,6 @@
 use std::{
     collections::{BTreeMap, HashMap},
     convert::Infallible,
-    net::IpAddr,
     sync::Arc,
 };
 
@@ -11,16 +10,10 @@ use kube::Client;
 use proxy_common::{Address, NodeId, NodeKey};
 
 use super::{
+    decode::Peer,
     facts::{Decoded, Fingerprint, Name, Update},
     watch::{FirstList, Watch, WatchEvent},
 };
-
-#[derive(Clone, Debug, PartialEq, Eq)]
-pub struct Peer {
-    pub addresses: Vec<IpAddr>,
-    /// It says that it takes wrapped packets.
-    pub unwraps: bool,
-}
 
 /// As the programs' tables have them.
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
@@ -82,4 +75,30 @@ pub async fn follow(client: &Client, own_name: &str, deliver: impl Fn(Peers)) ->
         deliver(Peers::new(&known, own_name));
     };
     Watch::new(client.clone(), own_name, FirstList::Current, report).run().await
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn nodes_whose_names_have_one_hash_are_trusted_but_get_no_wrapped_packets() {
+        let mut seen = HashMap::new();
+        let mut names = (0..).map(|number| format!("node-{number}"));
+        let twins =
+            names.find_map(|name| Some([seen.insert(Fingerprint::of(&name), name.clone())?, name]));
+        let [first, second] = twins.unwrap();
+        let all =
+            [("own", false), ("dsr", true), ("plain", false), (&*first, true), (&*second, true)];
+        let node = |(host, (name, unwraps)): (u8, (&str, bool))| {
+            (
+                Name::new("", name),
+                Arc::new(Peer { addresses: vec![[10, 0, 0, host].into()], unwraps }),
+            )
+        };
+        let peers = Peers::new(&(1..).zip(all).map(node).collect(), "own");
+        let mut unwrapping = Vec::from_iter(peers.unwrapping.values().map(|it| it.octets[15]));
+        unwrapping.sort();
+        assert_eq!((unwrapping, peers.by_address.len()), (vec![1, 2], 5));
+    }
 }

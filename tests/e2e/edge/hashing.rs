@@ -13,7 +13,11 @@ use serde_json::Value;
 use socket2::Type;
 
 use super::annotate;
-use crate::{commands::socklb, fixture::*};
+use crate::{
+    commands::socklb,
+    fixture::*,
+    outliers::scene::{await_ejected, black_hole, dialling},
+};
 
 /// The backend of each of 60 ports of the outside client, by one node's NodePort.
 fn picks(lab: &Lab, service: &Service, node: Place, family: Family) -> Result<Vec<Place>> {
@@ -36,22 +40,29 @@ fn every_node_picks_alike_and_only_a_backends_own_clients_move() -> Result<()> {
             lab.start_agent(NodeA, &["--balance=flow-hash"])?,
             lab.start_agent(NodeB, &["--proxy-mode=ipvs", "--ipvs-scheduler=mh"])?,
         ];
-        let before = Family::BOTH.map(|family| {
+        let mut before = Vec::new();
+        for family in Family::BOTH {
             let by_a = picks(lab, &web, NodeA, family)?;
             assert_eq!(by_a, picks(lab, &web, NodeB, family)?);
             assert_eq!(BTreeSet::from_iter(&by_a).len(), 4);
-            anyhow::Ok(by_a)
-        });
+            before.push(by_a);
+        }
         assert_has(&socklb(lab, "explain lab/web", 0)?, &["by a hash of its address and port"]);
         assert_has(&socklb(lab, "status", 0)?, &["flow-hash"]);
 
-        web.set_backends(&[B2, A1, A2])?;
-        await_backends(lab, &web, &[A1, A2, B2])?;
-        for (family, before) in Family::BOTH.into_iter().zip(before) {
-            for (before, after) in before?.into_iter().zip(picks(lab, &web, NodeA, family)?) {
+        let only_its_clients_move = |family| {
+            let after = picks(lab, &web, NodeA, family)?;
+            for (&before, after) in before[family as usize].iter().zip(after) {
                 assert!(after == before || before == B1, "{before}'s client moved to {after}");
             }
-        }
+            anyhow::Ok(())
+        };
+        black_hole(&lab[B1])?;
+        dialling(&lab[A1], web.frontend(Family::V4), |_| await_ejected(lab, "web", &[B1]))?;
+        only_its_clients_move(Family::V4)?;
+        web.set_backends(&[B2, A1, A2])?;
+        await_backends(lab, &web, &[A1, A2, B2])?;
+        Family::BOTH.into_iter().try_for_each(only_its_clients_move)?;
 
         annotate(&web, "socklb/balance", "source-hash")?;
         for family in Family::BOTH {

@@ -7,7 +7,6 @@ use crate::{
     maps,
     packet::{
         context::{self, PacketContext},
-        dsr,
         skb::Skb,
         wire::{self, FIN, SYN, Tcp},
     },
@@ -19,7 +18,8 @@ const WINDOW_SCALE: u8 = 3;
 /// No stack puts more before its window scale.
 const MAX_OPTIONS: u32 = 12;
 
-/// Returns whether the packet is the backend's reply to a SYN.
+/// Returns whether the packet is the backend's reply to a SYN, or on a wrapped flow the client's
+/// acknowledgement of that.
 #[inline(always)]
 pub fn track(skb: Skb, flow: Handle, from: Side, ctx: &mut PacketContext) -> bool {
     let Some(settings) = maps::settings() else { return false };
@@ -36,8 +36,7 @@ pub fn track(skb: Skb, flow: Handle, from: Side, ctx: &mut PacketContext) -> boo
     }
     read_segment(skb, ctx);
     if flow.get().forwarding == Flow::WRAPPED {
-        socklb_track_one_way(flow.argument());
-        return false;
+        return socklb_track_one_way(flow.argument()) != 0;
     }
     if !state.is_routine(&ctx.segment) {
         return socklb_track(flow.argument(), (from == Side::Client).into()) != 0;
@@ -119,13 +118,12 @@ extern "C" fn socklb_track_sctp(id: u64, is_client: u64) -> u64 {
 #[unsafe(no_mangle)]
 #[inline(never)]
 extern "C" fn socklb_track_one_way(id: u64) -> u64 {
-    if let (Some(flow), Some(ctx), Some(settings)) =
+    let (Some(flow), Some(ctx), Some(settings)) =
         (Handle::of_argument(id), context::current(), maps::settings())
-        && flow.get().state.track_tcp_one_way(&ctx.segment, ctx.now, &settings.timeouts)
-    {
-        dsr::was_answered(flow);
-    }
-    0
+    else {
+        return 0;
+    };
+    flow.get().state.track_tcp_one_way(&ctx.segment, ctx.now, &settings.timeouts).into()
 }
 
 #[inline(always)]

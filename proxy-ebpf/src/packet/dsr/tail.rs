@@ -7,49 +7,19 @@
 use core::mem::offset_of;
 
 use aya_ebpf::bindings::{BPF_F_MARK_MANGLED_0, BPF_F_PSEUDO_HDR};
-use proxy_common::Address;
 
-use super::overhead;
+use super::wrapper::overhead;
 use crate::packet::{
     parse::{Content, Fragment, Packet},
     skb::Skb,
+    tails::{Bytes, LENGTH},
     wire::{Sum, Tcp, Udp},
 };
 
-pub const LENGTH: u32 = overhead(true);
+const _: () = assert!(LENGTH >= overhead(true));
 /// What a tail's packet has after its wrapper. The tail comes last, out of the way of a checksum
 /// that the device may still write into the client's headers.
 pub const CARRIER: u32 = 128 + LENGTH;
-const KEPT: usize = 64;
-
-type Bytes = [u32; LENGTH as usize / 4];
-
-#[repr(C)]
-pub struct Tail {
-    pub from: Address,
-    /// Its wrapper's source port and id, or 0 once it has been used.
-    pub key: u64,
-    pub bytes: Bytes,
-}
-
-#[repr(C)]
-pub struct Tails {
-    arrived: [Tail; KEPT],
-    /// Room for one that is being sent.
-    pub leaving: Bytes,
-    pub last_id: u8,
-    /// Of the packet that was last unwrapped: its tail's [`sum`] or 0, and where it should end.
-    pub joined_sum: u16,
-    pub joined_end: u32,
-}
-
-impl Tails {
-    #[inline(always)]
-    pub fn place(&mut self, key: u64) -> &mut Tail {
-        // The source port is already a hash, and each sender's ids count up.
-        &mut self.arrived[(key >> 8).wrapping_add(key) as usize % KEPT]
-    }
-}
 
 /// Not inlined, to keep its words off the callers' stacks.
 #[inline(never)]

@@ -17,7 +17,7 @@ use crate::{
     packet::{
         conntrack::slot::Handle,
         context::{self, PacketContext},
-        forwarding, handshake,
+        handshake,
         parse::Unreachable,
         skb::Skb,
     },
@@ -49,7 +49,7 @@ pub fn can_wrap(skb: Skb, ctx: &mut PacketContext) -> bool {
     }
     wrap::address(ctx) && {
         skb.route_from(ctx.device, &ctx.reply, &mut ctx.route);
-        forwarding::can_follow_route(ctx)
+        ctx.can_follow_route()
     }
 }
 
@@ -61,11 +61,7 @@ pub fn keeps(flow: Handle, generation: u32) -> bool {
 
 #[inline(always)]
 pub fn was_answered(flow: Handle) {
-    maps::count(Counter::WrappedAnswered);
-    if trials(&flow.get().masquerade).is_some() {
-        let _ = maps::dsr_trials.remove(flow.get().masquerade);
-    }
-    handshake::completed(flow);
+    socklb_was_answered(flow.argument());
 }
 
 /// For any flow that has just been tracked.
@@ -96,6 +92,18 @@ fn node_of(flow: &Flow, dialled: &Tuple) -> Option<&'static Address> {
 }
 
 // These are global functions, so that each is verified once.
+
+#[unsafe(no_mangle)]
+#[inline(never)]
+extern "C" fn socklb_was_answered(id: u64) -> u64 {
+    let Some(flow) = Handle::of_argument(id) else { return 0 };
+    maps::count(Counter::WrappedAnswered);
+    if trials(&flow.get().masquerade).is_some() {
+        let _ = maps::dsr_trials.remove(flow.get().masquerade);
+    }
+    handshake::completed(flow);
+    0
+}
 
 /// A wrapper was too big for a link between the nodes, or was refused. No handshake shows the first.
 #[unsafe(no_mangle)]

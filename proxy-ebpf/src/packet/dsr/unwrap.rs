@@ -6,7 +6,10 @@ use core::mem::offset_of;
 use aya_ebpf::bindings::__sk_buff;
 use proxy_common::{Backend, Counter, Direction, Flow, Interface, Leg, NodeId, Outcome};
 
-use super::{HOPS, Wrapper, overhead, tail};
+use super::{
+    tail,
+    wrapper::{HOPS, Wrapper, overhead},
+};
 use crate::{
     maps,
     packet::{
@@ -16,6 +19,7 @@ use crate::{
         parse::{self, Fragment},
         report,
         skb::{Load as _, Skb},
+        tails,
         wire::{Sum, Tcp, Udp, len},
     },
     words,
@@ -77,7 +81,7 @@ fn open(skb: Skb, ctx: &mut PacketContext, Wrapper { part, id, .. }: Wrapper) ->
     let outer = ip.payload.wrapping_sub(ip.start) + len::<Udp>() + len::<Wrapper>();
     let (mut end, tail) = (ip.end.wrapping_sub(outer), ctx.tails.place(key));
     if part == Wrapper::TAIL {
-        skb.load_into(ip.end.wrapping_sub(tail::LENGTH), &mut tail.bytes)?;
+        skb.load_into(ip.end.wrapping_sub(tails::LENGTH), &mut tail.bytes)?;
         (tail.from, tail.key) = (words::copy(&ip.source), key);
         return Some(false);
     }
@@ -85,9 +89,9 @@ fn open(skb: Skb, ctx: &mut PacketContext, Wrapper { part, id, .. }: Wrapper) ->
     if part == Wrapper::HEAD {
         (tail.key == key && tail.from == ip.source).then_some(())?;
         tail.key = 0;
-        skb.resize(end.wrapping_add(tail::LENGTH))?;
+        skb.resize(end.wrapping_add(tails::LENGTH))?;
         skb.store(end, &tail.bytes, 0)?;
-        end = end.wrapping_add(tail::LENGTH);
+        end = end.wrapping_add(tails::LENGTH);
     }
     let sum = if part == Wrapper::HEAD { tail::sum(&tail.bytes) } else { 0 };
     (ctx.tails.joined_end, ctx.tails.joined_sum) = (end, sum);
@@ -140,9 +144,9 @@ extern "C" fn socklb_see_off(skb: *mut __sk_buff) -> u64 {
         return Action::Next as i32 as u64;
     }
     let bytes = &mut ctx.tails.leaving;
-    let is_cut = skb.load_into(skb.len().wrapping_sub(tail::LENGTH), bytes).is_some()
+    let is_cut = skb.load_into(skb.len().wrapping_sub(tails::LENGTH), bytes).is_some()
         && skb.resize(ip.end).is_some()
-        && skb.store(ip.end.wrapping_sub(tail::LENGTH), bytes, 0).is_some();
+        && skb.store(ip.end.wrapping_sub(tails::LENGTH), bytes, 0).is_some();
     if is_cut { skb.send_through_neighbour(ctx.device) as u64 } else { lost(Outcome::NotWrapped) }
 }
 

@@ -5,17 +5,20 @@ use core::mem::offset_of;
 use aya_ebpf::bindings::__sk_buff;
 use proxy_common::{ClientHash, Counter, Forwarding, NodeId, Outcome, Tuple};
 
-use super::{HOPS, Wrapper, can_wrap, overhead, tail};
+use super::{
+    tail,
+    wrapper::{HOPS, Wrapper, overhead},
+};
 use crate::{
-    maps::{self, SharedSet},
+    maps,
     packet::{
         action::{Action, dropped},
         context::{self, PacketContext},
-        dnat, forwarding,
         header::store_ip,
         parse::{Content, Fragment},
         report,
         skb::Skb,
+        tails,
         wire::{self, ETHERNET_LEN, UDP, Udp, len},
     },
     words,
@@ -35,13 +38,6 @@ pub fn send(skb: Skb) -> Option<Action> {
             Some(dropped(Counter::Dropped))
         }
     }
-}
-
-/// For an ICMP error that has no flow here. A router sends it by any node, so it is wrapped for the
-/// one that its connection hashes to. Without that, a backend would never learn the path's MTU.
-#[inline(always)]
-pub fn pass_error_on(skb: Skb) {
-    socklb_pass_error_on(skb.argument());
 }
 
 /// Sets `ctx.reply` to the outer tuple for `ctx.node`. Its source port spreads flows over paths and
@@ -99,7 +95,7 @@ fn send_whole(skb: Skb, ctx: &mut PacketContext, shortens: bool) -> Option<Actio
 /// A copy goes first, which says that it is the tail. Our egress hook cuts it down to that.
 #[inline(always)]
 fn send_in_parts(skb: Skb, ctx: &mut PacketContext) -> Option<Action> {
-    let head_end = ctx.packet.ip.end.wrapping_sub(tail::LENGTH);
+    let head_end = ctx.packet.ip.end.wrapping_sub(tails::LENGTH);
     let frame_end = head_end.wrapping_add(overhead(ctx.packet.is_v6));
     (ctx.packet.ip.end == skb.len() && head_end > ETHERNET_LEN + tail::CARRIER).then_some(())?;
     skb.load_into(head_end, &mut ctx.tails.leaving)?;
@@ -127,7 +123,7 @@ fn wrap(skb: Skb, ctx: &mut PacketContext) -> Option<Action> {
         let is_whole = ctx.packet.ip.fragment == Fragment::Whole;
         return (is_whole && ctx.packet.content == Content::Transport).then_some(Action::Next);
     }
-    forwarding::can_follow_route(ctx).then_some(())?;
+    ctx.can_follow_route().then_some(())?;
     // Of a packet that is yet to be cut into segments, the kernel makes smaller ones.
     if is_tight && skb.segment_size() == 0 {
         send_in_parts(skb, ctx)
@@ -136,26 +132,7 @@ fn wrap(skb: Skb, ctx: &mut PacketContext) -> Option<Action> {
     }
 }
 
-// These two are global functions, so that each is verified once.
-
-#[unsafe(no_mangle)]
-#[inline(never)]
-extern "C" fn socklb_pass_error_on(skb: *mut __sk_buff) -> u64 {
-    let Some(ctx) = context::current() else { return 0 };
-    if ctx.packet.content == Content::Error
-        && !ctx.is_unwrapped
-        && ctx.interface.can_forward(ctx.device)
-        && let Some(set) = SharedSet::of_packet(&ctx.packet.tuple).filter(|set| set.is_dsr())
-        && dnat::pick_backend(set, ctx)
-        && ctx.place != NodeId::HERE
-        && can_wrap(Skb::of_argument(skb), ctx)
-    {
-        ctx.translated.destination = words::copy(&ctx.backend.address);
-        ctx.redirect = PacketContext::WRAP;
-    }
-    0
-}
-
+/// Global, so that it is verified once.
 #[unsafe(no_mangle)]
 #[inline(never)]
 extern "C" fn socklb_wrap(skb: *mut __sk_buff) -> u64 {

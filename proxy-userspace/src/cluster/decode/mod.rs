@@ -17,6 +17,7 @@ mod wire_tests;
 pub use self::{
     encoded::{Encoded, Identity, identity, parse},
     envelope::{ApiError, Encoding, Event, PageMetadata, PageReader},
+    peer::{CONDITION, Peer, UNWRAPS, primary_addresses},
     text::{cidrs, lenient_ip, lenient_range},
     watched::{Selector, Watched, object},
 };

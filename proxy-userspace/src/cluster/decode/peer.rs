@@ -1,4 +1,7 @@
+use std::net::IpAddr;
+
 use k8s_openapi::api::core::v1;
+use proxy_common::Family;
 use serde::Deserialize;
 
 use super::{
@@ -9,11 +12,21 @@ use super::{
     text::{Text, lenient_ip},
     watched::{Selector, Watched},
 };
-use crate::cluster::{
-    facts::Kind,
-    node::{self, CONDITION, UNWRAPS},
-    peers::Peer,
-};
+use crate::cluster::facts::Kind;
+
+/// Ours, on a Node.
+pub const CONDITION: &str = "ServiceProxyUnavailable";
+/// That condition's reason on a sound node with direct server return. Any other mode or release
+/// writes its own over it, so the claim cannot outlast a rollback.
+pub const UNWRAPS: &str = "VerifiedDsr";
+
+/// Any Node, as direct server return needs it.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Peer {
+    pub addresses: Vec<IpAddr>,
+    /// It says that it takes wrapped packets.
+    pub unwraps: bool,
+}
 
 #[derive(Default, Deserialize)]
 #[serde(default, bound(deserialize = "'de: 'a"))]
@@ -61,7 +74,7 @@ impl Watched for Peer {
         let RawNode { metadata, status } = object.parse()?;
         let addresses = status.addresses.iter();
         let peer = Self {
-            addresses: node::primary_addresses(
+            addresses: primary_addresses(
                 addresses.filter_map(|it| Some((&*it.r#type.0, lenient_ip(&it.address.0)?))),
             ),
             unwraps: (status.conditions.iter())
@@ -69,4 +82,13 @@ impl Watched for Peer {
         };
         Ok((metadata.identity(), Some(peer)))
     }
+}
+
+/// Of a Node's addresses, each with its type: at most one of each family, internal before external.
+pub fn primary_addresses<'a>(all: impl Iterator<Item = (&'a str, IpAddr)> + Clone) -> Vec<IpAddr> {
+    let of_type = |wanted| all.clone().filter(move |(kind, _)| *kind == wanted).map(|(_, it)| it);
+    let primary = |family| {
+        of_type("InternalIP").chain(of_type("ExternalIP")).find(|&it| Family::of(it) == family)
+    };
+    Family::ALL.into_iter().filter_map(primary).collect()
 }
