@@ -143,26 +143,32 @@ impl AddressRange {
     }
 }
 
-/// An address and port. Comparisons and hashes ignore `node`.
+/// An address and port. Comparisons and hashes ignore its [node](Self::node).
 #[derive(Clone, Copy, Eq, FromBytes, Immutable, IntoBytes)]
 #[repr(C)]
 pub struct SocketAddress {
     pub address: Address,
     pub port: u16,
     _pad16: u16,
-    /// Only for a backend in a run.
-    pub node: NodeId,
+    /// [`Self::node`]. People read the field with bpftool, so it keeps its first name.
+    _pad32: u32,
 }
 
 impl SocketAddress {
     #[inline(always)]
     pub const fn new(address: Address, port: u16) -> Self {
-        Self { address, port, _pad16: 0, node: NodeId::UNSAID }
+        Self { address, port, _pad16: 0, _pad32: 0 }
     }
 
     #[inline(always)]
     pub const fn on(self, node: NodeId) -> Self {
-        Self { node, ..self }
+        Self { _pad32: node.0, ..self }
+    }
+
+    /// Only a backend in a run has one.
+    #[inline(always)]
+    pub const fn node(&self) -> NodeId {
+        NodeId(self._pad32)
     }
 
     pub fn socket_addr(&self) -> SocketAddr {

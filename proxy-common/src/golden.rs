@@ -27,7 +27,9 @@ fn field_size<T, F>(_: fn(&T) -> &F) -> usize {
 fn the_service_tables_keep_layout_1() {
     assert_eq!(LAYOUT_VERSION, 1);
     assert_layout!(Address, 16, { octets: 0..16 });
-    assert_layout!(Backend, 24, { address: 0..16, port: 16..18, node: 20..24 });
+    assert_layout!(Backend, 24, { address: 0..16, port: 16..18 });
+    let placed: [u32; 6] = zerocopy::transmute!(Backend::new(Address::ANY_V6, 0).on(NodeId(7)));
+    assert_eq!(placed, [0, 0, 0, 0, 0, 7]);
     assert_layout!(Frontend, 24, { address: 0..16, port: 16..18, protocol: 18..20, node_port: 20..24 });
     assert_layout!(Run, 8, { offset: 0..4, count: 4..8 });
     assert_layout!(Policy, 8, { affinity_seconds: 0..4, local: 4..6, served_somewhere: 6..8 });

@@ -179,7 +179,7 @@ impl SharedSet {
     #[inline(always)]
     pub fn is_dsr(self) -> bool {
         let run = self.outside();
-        run.count != 0 && backend(run, 0).is_some_and(|first| first.node != NodeId::UNSAID)
+        run.count != 0 && backend(run, 0).is_some_and(|first| first.node() != NodeId::UNSAID)
     }
 
     /// Whether neither the node nor its Service has opted out of ejection.

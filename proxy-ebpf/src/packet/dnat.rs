@@ -266,7 +266,7 @@ pub fn pick_backend(set: SharedSet, ctx: &mut PacketContext) -> bool {
     let eligible = if ctx.is_unwrapped { set.serving() } else { eligible(set, ctx) };
     let named = if ctx.named.port != 0 { select::find(eligible, &ctx.named) } else { None };
     let backend = if ctx.is_unwrapped {
-        named.filter(|backend| backend.node == NodeId::HERE)
+        named.filter(|backend| backend.node() == NodeId::HERE)
     } else if named.is_some() {
         named
     } else if ctx.avoided.port != 0 && eligible.count > 1 {
@@ -277,6 +277,6 @@ pub fn pick_backend(set: SharedSet, ctx: &mut PacketContext) -> bool {
         select::choose(set, eligible, set.balance().max(least as u8), client)
     };
     let Some(backend) = backend else { return false };
-    (ctx.backend, ctx.place) = (words::copy(backend).on(NodeId::UNSAID), backend.node);
+    (ctx.backend, ctx.place) = (words::copy(backend).on(NodeId::UNSAID), backend.node());
     true
 }

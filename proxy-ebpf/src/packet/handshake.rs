@@ -1,6 +1,6 @@
 //! Observes the handshakes of TCP and SCTP flows, for outlier detection and whoever watches.
 
-use proxy_common::{Backend, Clients, Flow, Phase};
+use proxy_common::{Backend, Clients, Flow, Frontend, Phase, Protocol};
 
 use super::{conntrack::slot::Handle, context::PacketContext, report, wire::TCP};
 use crate::{
@@ -30,10 +30,11 @@ fn saw(handle: Handle, event: Event) {
     }
 }
 
-/// For a new flow of any protocol.
+/// For a new flow of any protocol. A wrapped one counts only once it has been answered, since a
+/// client that gives up, as in a SYN flood, looks from here like a backend that is silent.
 #[inline(never)]
 pub fn opened(flow: &Flow, ctx: &PacketContext) {
-    if flow.service_port != 0 && !ctx.packet.is_midstream() {
+    if flow.service_port != 0 && flow.forwarding != Flow::WRAPPED && !ctx.packet.is_midstream() {
         observe::chosen(&ctx.packet.tuple.frontend(), &ctx.backend, client(flow));
     }
     words::clear_result();
@@ -51,8 +52,11 @@ pub fn replied(flow: Handle) {
 
 /// A client has completed a handshake whose answer did not come by here.
 #[inline(always)]
-pub fn completed(flow: Handle) {
-    saw(flow, Event::Answered);
+pub fn completed(handle: Handle) {
+    let flow = handle.get();
+    let frontend = Frontend::new(flow.frontend, flow.frontend_port, Protocol::Tcp);
+    observe::chosen(&frontend, &Backend::new(flow.backend, flow.backend_port), client(flow));
+    saw(handle, Event::Answered);
 }
 
 /// For a SYN that has found its flow. If it is sent again for want of an answer, returns the set in

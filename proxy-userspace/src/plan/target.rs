@@ -101,7 +101,7 @@ impl Target {
 
     /// Whether outside clients' packets are wrapped for their backends' nodes.
     pub fn is_dsr(&self) -> bool {
-        self.outside.first().is_some_and(|backend| backend.node != NodeId::UNSAID)
+        self.outside.first().is_some_and(|backend| backend.node() != NodeId::UNSAID)
     }
 
     pub fn stored_at(&self, [sources, eligible, outside, serving]: [Run; 4]) -> Set {

@@ -7,7 +7,7 @@ use lab::{
     Family, Lab,
     Place::{self, *},
     objects::{Endpoint, PORT},
-    patiently,
+    patiently, throughout,
     traffic::{self, PATIENCE},
 };
 use serde_json::{Value, json};
@@ -22,6 +22,7 @@ use crate::{
     routers::Ecmp,
 };
 
+const TRIED: &str = "socklb_backend_attempts_total{outcome=\"tried\",protocol=\"TCP\"}";
 const FAILS: &str = "direct server return by 172.30.0.12 fails";
 
 /// The network drops what `node` sends from the Services' addresses, as a cloud's source check does.
@@ -216,6 +217,18 @@ fn a_network_that_drops_the_replies_is_reported_and_worked_around() -> Result<()
         assert_has(&socklb(lab, "flows", 0)?, &["\ndsr ", "established  wrapped for 172.30.0.12"]);
         assert_has(&socklb(lab, "explain lab/web", 0)?, &["gets it wrapped and answers itself"]);
         assert_has(&socklb(lab, "doctor", 0)?, &["clients have heard other nodes' replies"]);
+
+        // To node-a, a client that never completes its handshake must not look like a dead backend.
+        let tried = || agents[0].metric(TRIED);
+        let before =
+            await_metric(&agents[0], TRIED, |count| count == 2.0).and_then(|()| tried())?;
+        lab[Outside].nft("table inet deaf {\nchain in {\ntype filter hook input priority 0\ntcp sport 80 drop\n}\n}")?;
+        assert!(traffic::connect_tcp(&lab[Outside], to, PATIENCE / 20).is_err());
+        lab[Outside].nft("delete table inet deaf")?;
+        throughout("the attempts", seconds(2), || {
+            ensure!(tried()? == before, "it was counted");
+            Ok(())
+        })?;
 
         check_sources(lab, NodeB)?;
         // Each waits a second for its next SYN, and none fails.

@@ -58,7 +58,7 @@ fn every_node_picks_alike_and_only_a_backends_own_clients_move() -> Result<()> {
             anyhow::Ok(())
         };
         black_hole(&lab[B1])?;
-        dialling(&lab[A1], web.frontend(Family::V4), |_| await_ejected(lab, "web", &[B1]))?;
+        dialling(&lab[Outside], web.balancer(Family::V4), |_| await_ejected(lab, "web", &[B1]))?;
         only_its_clients_move(Family::V4)?;
         web.set_backends(&[B2, A1, A2])?;
         await_backends(lab, &web, &[A1, A2, B2])?;

@@ -88,7 +88,7 @@ pub fn see_error(ctx: &PacketContext) {
 fn node_of(flow: &Flow, dialled: &Tuple) -> Option<&'static Address> {
     let backend = Backend::new(words::copy(&flow.backend), flow.backend_port);
     let found = select::find(SharedSet::of_packet(dialled)?.serving(), &backend)?;
-    maps::dsr_address(found.node, &flow.backend)
+    maps::dsr_address(found.node(), &flow.backend)
 }
 
 // These are global functions, so that each is verified once.

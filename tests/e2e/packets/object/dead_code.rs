@@ -1,7 +1,7 @@
 //! The verifier removes the code that it finds no path to. Those of Linux 5.10 and 6.1 can overlook a
 //! path, and the program then loads and does the wrong thing.
 
-use std::{collections::BTreeMap, fs, os::fd::AsFd as _};
+use std::{collections::BTreeMap, fs, os::fd::AsFd as _, time::Instant};
 
 use anyhow::{Result, bail, ensure};
 use aya::programs::Program;
@@ -12,6 +12,7 @@ use super::Object;
 fn kept_lines() -> Result<BTreeMap<String, u32>> {
     let mut kept = BTreeMap::new();
     for (name, program) in Object::load()?.ebpf.programs_mut() {
+        let began = Instant::now();
         match program {
             Program::SchedClassifier(it) => it.load()?,
             Program::CgroupSockAddr(it) => it.load()?,
@@ -19,6 +20,8 @@ fn kept_lines() -> Result<BTreeMap<String, u32>> {
             Program::SockOps(it) => it.load()?,
             _ => bail!("{name} is of a new kind"),
         }
+        let steps = program.info()?.verified_instruction_count();
+        println!("  {name}: verified in {:.1?}, and {steps:?} steps", began.elapsed());
         for [_, file, _, place] in lab::bpf::lines(program.fd()?.as_fd())? {
             let line =
                 format!("{name}: line {}, column {} of file {file}", place >> 10, place % 1024);
