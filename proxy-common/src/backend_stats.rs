@@ -265,7 +265,9 @@ impl BackendStats {
     pub fn owes_answers(&self) -> bool {
         let asked = self.count(Attempt::Tried).saturating_sub(self.strikes.into());
         let without_lowest = |bits: u32| bits & bits.wrapping_sub(1);
-        self.count(Attempt::Answered) > asked / 2 && without_lowest(without_lowest(self.ports)) != 0
+        // A greeting may come before its sender's second datagram, so one answer shows nothing.
+        self.count(Attempt::Answered) > (asked / 2).max(1)
+            && without_lowest(without_lowest(self.ports)) != 0
     }
 }
 

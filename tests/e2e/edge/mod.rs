@@ -65,9 +65,8 @@ fn echo_datagram(lab: &Lab, to: SocketAddr, length: usize) -> Result<()> {
 
 /// Starts `nodes` with direct server return, and waits until each knows that the others unwrap.
 fn start_dsr<'a>(lab: &'a Lab, nodes: &[Place], flags: &[&str]) -> Result<Vec<Agent<'a>>> {
-    let start = |&node: &Place| lab.spawn_agent(node, &[&[DSR], flags].concat());
-    let mut agents = nodes.iter().map(start).collect::<Result<Vec<_>>>()?;
-    agents.iter_mut().try_for_each(Agent::await_ready)?;
+    let start = |&node: &Place| lab.start_agent(node, &[&[DSR], flags].concat());
+    let agents = nodes.iter().map(start).collect::<Result<Vec<_>>>()?;
     nodes.iter().try_for_each(|&node| await_unwrapping(lab, node, nodes.len()))?;
     Ok(agents)
 }

@@ -114,8 +114,14 @@ fn one_way_udp_is_never_ejected_for_silence() -> Result<()> {
             let socket = traffic::connect_udp(&lab[A1], to, PATIENCE)?;
             (0..4).try_for_each(|_| socket.send(b"hits:1|c").map(drop))
         };
+        // The greeting follows the very first datagram, as on a busy machine.
+        greeter.set_read_timeout(Some(PATIENCE / 30))?;
+        let _greeted = patiently("b2's first sender", || {
+            let socket = traffic::connect_udp(&lab[A1], to, PATIENCE)?;
+            socket.send(b"hits:1|c")?;
+            greeter.send_to(b"hello", greeter.recv_from(&mut [0; 16])?.1).map(|_| socket)
+        })?;
         steadily(interval(), stream, |_| {
-            greeter.send_to(b"hello", greeter.recv_from(&mut [0; 16])?.1)?;
             thread::sleep(WATCH);
             Ok(())
         })?;
