@@ -52,6 +52,7 @@ fn is_cut_off(lab: &Lab, to: SocketAddr) -> Result<()> {
 }
 
 #[test]
+#[ignore = "slow, so only `cargo xtask test --full` runs it"]
 fn doctor_names_the_rule_in_every_kind_of_firewall() -> Result<()> {
     in_lab(|lab| {
         let web = lab.api.balanced("web", 1, Value::Null, &[B1])?;

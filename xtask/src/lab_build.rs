@@ -11,6 +11,7 @@ use crate::{
     shell::{Run as _, step},
 };
 
+#[derive(Clone)]
 pub struct LabBinaries {
     pub socklb: PathBuf,
     pub helper: PathBuf,

@@ -48,12 +48,14 @@ pub fn side_by_side(
     })
 }
 
-/// Gives this thread, and what it starts, only the CPU time that nothing else wants.
-pub fn yielding() -> Result<()> {
-    Command::new("renice")
-        .args(["-n", "19", "-p", &nix::unistd::gettid().to_string()])
-        .read()
-        .map(drop)
+/// Gives `work`, and what it starts, only the CPU time that nothing else wants.
+pub fn yielding(work: impl FnOnce() -> Result<()> + Send) -> Result<()> {
+    // On a thread of its own, since only root could raise the priority again.
+    let lowered = || {
+        let thread = nix::unistd::gettid().to_string();
+        Command::new("renice").args(["-n", "19", "-p", &thread]).read().and_then(|_| work())
+    };
+    side_by_side(|| Ok(()), lowered)
 }
 
 pub trait Run {

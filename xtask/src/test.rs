@@ -1,6 +1,6 @@
 //! `cargo xtask test`.
 
-use std::{env, path::Path};
+use std::{env, path::Path, sync::mpsc};
 
 use anyhow::{Context as _, Result};
 
@@ -18,10 +18,13 @@ use crate::{
 };
 
 /// The tests that do not fit in half an hour on two cores. The other ignored ones need the guest.
-const SLOW: [&str; 10] = [
+const SLOW: [&str; 13] = [
     "--ignored",
     "behaviour::",
+    "chaos::",
     "churn::",
+    "edge::",
+    "doctor_names_the_rule",
     "cargo_install",
     "it_runs_as_kubeadms",
     "tables_grow_to_100",
@@ -45,26 +48,38 @@ pub fn run(filters: &[String], full: bool) -> Result<()> {
     let this = env::current_exe()?;
     let arches: &[_] = if full { &Arch::ALL } else { &[Arch::NATIVE] };
     let tests = lab_build::end_to_end_tests(filters)?;
-    let mut built = None;
+    let boot = |kernel: Kernel, binaries: &LabBinaries, names: &[&str]| {
+        let names = Vec::from_iter(names.iter().map(ToString::to_string));
+        vm::command(&this, kernel.native(), binaries, &tests, &names)?.run()
+    };
+    let (mut built, (ready, when_built)) = (None, mpsc::channel());
     let build_and_boot = || {
+        // Moved in, so that a failure here ends the other side's wait.
+        let ready = ready;
         let binaries = &*built.insert(lab_build::lab_beside(arches)?);
         release::ensure()?;
+        // The other side may have failed and gone.
+        let _ = ready.send(binaries.clone());
         match (everything, full) {
             (false, _) => Ok(()),
-            (true, false) => core_guests(&this, binaries, &tests),
-            (true, true) => all_guests(&this, binaries, &tests),
+            (true, false) => boot(Kernel::Bullseye, binaries, &vm::CORE),
+            (true, true) => Kernel::ALL.into_iter().try_for_each(|it| boot(it, binaries, &[])),
         }
     };
-    // The release build ends on one CPU, and a guest has only one, which leaves the rest for these.
-    let check = || {
-        yielding().and_then(|()| lint::run()).and_then(|()| check::unit_tests())?;
-        bench::build_tiny()
-    };
-    side_by_side(build_and_boot, || if everything { check() } else { Ok(()) })?;
-    let binaries = built.context("nothing was built")?;
-    if everything {
+    // The release build ends on one CPU, and a guest has only one, which leaves the other for these.
+    let beside = || {
+        let when_built = when_built;
+        yielding(static_checks)?;
+        // If the build has failed, that is the error to show.
+        let Ok(binaries) = when_built.recv() else { return Ok(()) };
         bench::tiny(&binaries)?;
-    }
+        match full {
+            true => other_guests(&this, &binaries, &tests),
+            false => boot(Kernel::Bookworm, &binaries, &vm::SMOKE),
+        }
+    };
+    side_by_side(build_and_boot, || if everything { beside() } else { Ok(()) })?;
+    let binaries = built.context("nothing was built")?;
     step("Running the end-to-end tests");
     // Tests mostly wait, so a few can share two cores. Many more would upset their time limits.
     let end_to_end = |arguments: &[String]| {
@@ -86,25 +101,15 @@ pub fn run(filters: &[String], full: bool) -> Result<()> {
     }
 }
 
-fn core_guests(this: &Path, binaries: &LabBinaries, tests: &Path) -> Result<()> {
-    let chosen = [(Kernel::Bullseye, &vm::CORE[..]), (Kernel::Bookworm, &vm::SMOKE)];
-    chosen.into_iter().try_for_each(|(kernel, names)| {
-        let names = Vec::from_iter(names.iter().map(ToString::to_string));
-        vm::command(this, kernel.native(), binaries, tests, &names)?.run()
-    })
+fn static_checks() -> Result<()> {
+    lint::run().and_then(|()| check::unit_tests()).and_then(|()| bench::build_tiny())
 }
 
-fn all_guests(this: &Path, binaries: &LabBinaries, tests: &Path) -> Result<()> {
-    let boot = |build| vm::command(this, build, binaries, tests, &[])?.run();
-    side_by_side(
-        || {
-            kubelet::KERNELS
-                .iter()
-                .try_for_each(|&it| kubelet::command(it, binaries, tests)?.run())?;
-            systemd::command(binaries, tests)?.run()?;
-            let others = Arch::ALL.into_iter().filter(|arch| !arch.is_native());
-            others.map(|arch| Kernel::Bullseye.on(arch)).try_for_each(boot)
-        },
-        || Kernel::ALL.into_iter().map(Kernel::native).try_for_each(boot),
-    )
+/// Those with a kubelet, with systemd, and of another architecture.
+fn other_guests(this: &Path, binaries: &LabBinaries, tests: &Path) -> Result<()> {
+    kubelet::KERNELS.iter().try_for_each(|&it| kubelet::command(it, binaries, tests)?.run())?;
+    systemd::command(binaries, tests)?.run()?;
+    let mut others = Arch::ALL.into_iter().filter(|arch| !arch.is_native());
+    others
+        .try_for_each(|it| vm::command(this, Kernel::Bullseye.on(it), binaries, tests, &[])?.run())
 }

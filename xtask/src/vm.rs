@@ -35,22 +35,24 @@ use crate::{
 
 /// The test that compares a guest's verifier with this machine's.
 const DEAD_CODE: &str = "dead_code";
-/// What `cargo xtask test` has time for: every program at work, and what no newer kernel can show.
-pub const CORE: [&str; 9] = [
+/// What `cargo xtask test` has time for: every program at work, an upgrade, and hooks without tcx.
+pub const CORE: [&str; 7] = [
     DEAD_CODE,
-    "a_kernel_nfs_mount",
     "an_upgrade_keeps",
     "routed::socklb_passes_the_table",
     "without_tcx",
     "each_crossing",
-    "guest::",
-    "the_bandwidth_plugin",
-    "a_low_conntrack_limit",
+    "object::hashing::",
+    "uploads_and_large_datagrams",
 ];
 /// For 6.1, which lies between that kernel and most machines' own: a start, and a growth of the flow table.
 pub const SMOKE: [&str; 2] = [DEAD_CODE, "outside_connections_survive_restarts_and_table_growth"];
 /// The other tests that depend most on the kernel. Emulation is too slow for all of them.
-const MORE: [&str; 37] = [
+const MORE: [&str; 41] = [
+    "a_kernel_nfs_mount",
+    "guest::",
+    "the_bandwidth_plugin",
+    "a_low_conntrack_limit",
     "edge::",
     "routed::socklb_passes_it_with_direct",
     "packets::oracle::",

@@ -112,6 +112,7 @@ fn socklb_resets_the_connections_that_moved_and_keeps_the_others() -> Result<()>
 }
 
 #[test]
+#[ignore = "slow, so only `cargo xtask test --full` runs it"]
 fn kube_proxy_resets_the_connections_that_moved_and_keeps_the_others() -> Result<()> {
     fails_over(Proxy::Kube(newest_kube_proxy_mode()))
 }

@@ -66,6 +66,7 @@ fn inflict_faults(stage: &mut Stage, seed: u64, period: Duration) -> Result<Repa
 }
 
 #[test]
+#[ignore = "slow, so only `cargo xtask test --full` runs it"]
 fn traffic_is_never_long_wrong_while_readyz_is_green() -> Result<()> {
     let (seed, period) =
         (setting("SOCKLB_CHAOS_SEED", 1)?, seconds(setting("SOCKLB_CHAOS_SECONDS", 0)?));

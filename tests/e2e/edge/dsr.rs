@@ -87,6 +87,7 @@ fn with_flow_hash_connections_survive_the_node_that_they_came_in_by() -> Result<
 }
 
 #[test]
+#[ignore = "slow, so only `cargo xtask test --full` runs it"]
 fn under_kube_proxy_all_that_moved_are_reset() -> Result<()> {
     in_lab(|lab| {
         lab.add_third_node()?;

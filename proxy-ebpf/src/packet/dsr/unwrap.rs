@@ -79,13 +79,14 @@ fn lost(outcome: Outcome) -> u64 {
 fn open(skb: Skb, ctx: &mut PacketContext, Wrapper { part, id, .. }: Wrapper) -> Option<bool> {
     let (ip, key) = (&ctx.packet.ip, u64::from(ctx.packet.tuple.source_port) << 8 | u64::from(id));
     let outer = ip.payload.wrapping_sub(ip.start) + len::<Udp>() + len::<Wrapper>();
-    let (mut end, tail) = (ip.end.wrapping_sub(outer), ctx.tails.place(key));
+    let (mut end, tail) = (ip.end, ctx.tails.place(key));
     if part == Wrapper::TAIL {
         skb.load_into(ip.end.wrapping_sub(tails::LENGTH), &mut tail.bytes)?;
         (tail.from, tail.key) = (words::copy(&ip.source), key);
         return Some(false);
     }
-    skb.pull_outer(outer)?;
+    // Before the outer headers go: until Linux 6.13, a packet whose transport header has been
+    // pulled cannot be resized.
     if part == Wrapper::HEAD {
         (tail.key == key && tail.from == ip.source).then_some(())?;
         tail.key = 0;
@@ -93,8 +94,9 @@ fn open(skb: Skb, ctx: &mut PacketContext, Wrapper { part, id, .. }: Wrapper) ->
         skb.store(end, &tail.bytes, 0)?;
         end = end.wrapping_add(tails::LENGTH);
     }
+    skb.pull_outer(outer)?;
     let sum = if part == Wrapper::HEAD { tail::sum(&tail.bytes) } else { 0 };
-    (ctx.tails.joined_end, ctx.tails.joined_sum) = (end, sum);
+    (ctx.tails.joined_end, ctx.tails.joined_sum) = (end.wrapping_sub(outer), sum);
     Some(true)
 }
 
