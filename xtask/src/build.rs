@@ -1,6 +1,6 @@
 //! `cargo xtask build` and `build-ebpf`.
 
-use std::path::PathBuf;
+use std::{path::PathBuf, sync::Mutex};
 
 use anyhow::Result;
 
@@ -24,3 +24,6 @@ pub fn socklb() -> Result<PathBuf> {
     cargo(&["build", "--release", "--package=proxy-userspace"]).run()?;
     Ok(target().join("release/socklb"))
 }
+
+/// Held to write to the programs' build directory beside a release build, and to copy it.
+pub static EBPF_DIRECTORY: Mutex<()> = Mutex::new(());

@@ -11,7 +11,6 @@ use crate::{
     shell::{Run as _, step},
 };
 
-#[derive(Clone)]
 pub struct LabBinaries {
     pub socklb: PathBuf,
     pub helper: PathBuf,

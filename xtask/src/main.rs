@@ -61,7 +61,7 @@ enum Task {
         #[arg(long)]
         full: bool,
     },
-    /// Measure socklb beside kube-proxy and no proxy, in about half an hour
+    /// Measure socklb beside kube-proxy and no proxy, in about twenty minutes
     Bench(bench::Options),
     /// Run rustfmt and clippy on all code, and check the programs' stacks and the imports
     Lint,

@@ -36,6 +36,7 @@ fn build(commit: &str) -> Result<()> {
     // A copy, since in one directory the two checkouts' own crates would replace each other.
     // It keeps the files' times, by which cargo finds the libraries fresh and those crates stale.
     for built in ["release", "ebpf"] {
+        let _held = crate::build::EBPF_DIRECTORY.lock();
         work.copy_tree(&target().join(built), &format!("target/{built}"))?;
     }
     cargo(&["build", "--release", "--locked", "--package=proxy-userspace"])

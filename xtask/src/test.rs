@@ -2,11 +2,11 @@
 
 use std::{env, path::Path, sync::mpsc};
 
-use anyhow::{Context as _, Result};
+use anyhow::Result;
 
 use crate::{
     arch::Arch,
-    bench, check,
+    bench, check, dist,
     kernel::Kernel,
     kubelet,
     lab_build::{self, LabBinaries},
@@ -47,23 +47,24 @@ pub fn run(filters: &[String], full: bool) -> Result<()> {
     // Asked first, because a rebuild may replace this file.
     let this = env::current_exe()?;
     let arches: &[_] = if full { &Arch::ALL } else { &[Arch::NATIVE] };
-    let tests = lab_build::end_to_end_tests(filters)?;
-    let boot = |kernel: Kernel, binaries: &LabBinaries, names: &[&str]| {
+    // Before the lints begin, which hold cargo's lock on this profile.
+    let (binaries, tests) =
+        (lab_build::lab_with(dist::binary(Arch::NATIVE))?, lab_build::end_to_end_tests(filters)?);
+    let boot = |kernel: Kernel, names: &[&str]| {
         let names = Vec::from_iter(names.iter().map(ToString::to_string));
-        vm::command(&this, kernel.native(), binaries, &tests, &names)?.run()
+        vm::command(&this, kernel.native(), &binaries, &tests, &names)?.run()
     };
-    let (mut built, (ready, when_built)) = (None, mpsc::channel());
+    let (built, when_built) = mpsc::channel();
     let build_and_boot = || {
         // Moved in, so that a failure here ends the other side's wait.
-        let ready = ready;
-        let binaries = &*built.insert(lab_build::lab_beside(arches)?);
-        release::ensure()?;
+        let built = built;
+        dist::run(arches).and_then(|()| release::ensure())?;
         // The other side may have failed and gone.
-        let _ = ready.send(binaries.clone());
+        let _ = built.send(());
         match (everything, full) {
             (false, _) => Ok(()),
-            (true, false) => boot(Kernel::Bullseye, binaries, &vm::CORE),
-            (true, true) => Kernel::ALL.into_iter().try_for_each(|it| boot(it, binaries, &[])),
+            (true, false) => boot(Kernel::Bullseye, &vm::CORE),
+            (true, true) => Kernel::ALL.into_iter().try_for_each(|it| boot(it, &[])),
         }
     };
     // The release build ends on one CPU, and a guest has only one, which leaves the other for these.
@@ -71,15 +72,15 @@ pub fn run(filters: &[String], full: bool) -> Result<()> {
         let when_built = when_built;
         yielding(static_checks)?;
         // If the build has failed, that is the error to show.
-        let Ok(binaries) = when_built.recv() else { return Ok(()) };
+        let Ok(()) = when_built.recv() else { return Ok(()) };
         bench::tiny(&binaries)?;
-        match full {
-            true => other_guests(&this, &binaries, &tests),
-            false => boot(Kernel::Bookworm, &binaries, &vm::SMOKE),
+        if full {
+            other_guests(&this, &binaries, &tests)
+        } else {
+            boot(Kernel::Bookworm, &vm::SMOKE)
         }
     };
     side_by_side(build_and_boot, || if everything { beside() } else { Ok(()) })?;
-    let binaries = built.context("nothing was built")?;
     step("Running the end-to-end tests");
     // Tests mostly wait, so a few can share two cores. Many more would upset their time limits.
     let end_to_end = |arguments: &[String]| {

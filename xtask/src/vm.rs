@@ -35,20 +35,20 @@ use crate::{
 
 /// The test that compares a guest's verifier with this machine's.
 const DEAD_CODE: &str = "dead_code";
-/// What `cargo xtask test` has time for: every program at work, an upgrade, and hooks without tcx.
-pub const CORE: [&str; 7] = [
+/// What `cargo xtask test` has time for: every program at work, and hooks without tcx.
+pub const CORE: [&str; 5] = [
     DEAD_CODE,
-    "an_upgrade_keeps",
     "routed::socklb_passes_the_table",
     "without_tcx",
     "each_crossing",
-    "object::hashing::",
     "uploads_and_large_datagrams",
 ];
-/// For 6.1, which lies between that kernel and most machines' own: a start, and a growth of the flow table.
-pub const SMOKE: [&str; 2] = [DEAD_CODE, "outside_connections_survive_restarts_and_table_growth"];
+/// For 6.1, which lies between that kernel and most machines' own: that its verifier takes every program whole.
+pub const SMOKE: [&str; 1] = [DEAD_CODE];
 /// The other tests that depend most on the kernel. Emulation is too slow for all of them.
-const MORE: [&str; 41] = [
+const MORE: [&str; 43] = [
+    "an_upgrade_keeps",
+    "outside_connections_survive_restarts_and_table_growth",
     "a_kernel_nfs_mount",
     "guest::",
     "the_bandwidth_plugin",

@@ -28,5 +28,6 @@ pub fn run() -> Result<()> {
     cargo(&["fmt", "--all", "--check"]).run()?;
     cargo(&["clippy", "--workspace", "--all-targets", "--locked", "--", "--deny=warnings"])
         .run()?;
+    let _held = build::EBPF_DIRECTORY.lock();
     recipe::cargo("clippy", workspace(), &target()).args(["--", "--deny=warnings"]).run()
 }

@@ -85,7 +85,7 @@ fn open(skb: Skb, ctx: &mut PacketContext, Wrapper { part, id, .. }: Wrapper) ->
         (tail.from, tail.key) = (words::copy(&ip.source), key);
         return Some(false);
     }
-    // Before the outer headers go: until Linux 6.13, a packet whose transport header has been
+    // Before the outer headers go: on older kernels, a packet whose transport header has been
     // pulled cannot be resized.
     if part == Wrapper::HEAD {
         (tail.key == key && tail.from == ip.source).then_some(())?;
