@@ -16,6 +16,25 @@ pub enum Action {
     Redirect = 7,
 }
 
+impl Action {
+    /// From what a helper that redirects has returned.
+    #[inline(always)]
+    pub fn of_redirect(code: i64) -> Self {
+        if code == Self::Redirect as i64 { Self::Redirect } else { Self::Drop }
+    }
+
+    /// As a global function returns it.
+    #[inline(always)]
+    pub fn code(self) -> u64 {
+        self as i32 as u64
+    }
+
+    #[inline(always)]
+    pub fn of_code(code: u64) -> Self {
+        if code as i32 == Self::Next as i32 { Self::Next } else { Self::of_redirect(code as i64) }
+    }
+}
+
 #[inline(always)]
 pub fn dropped(counter: Counter) -> Action {
     maps::count(counter);

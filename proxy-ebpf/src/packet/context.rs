@@ -3,7 +3,7 @@
 use aya_ebpf::{btf_maps::PerCpuArray, macros::btf_map};
 use proxy_common::{Address, Backend, Interface, NodeId, Segment, Tuple};
 
-use super::{cache::Cache, parse::Packet, skb::Route, tails::Tails};
+use super::{cache::Cache, parse::Packet, route::Route, tails::Tails};
 
 /// All that is known about the packet in hand. It is in a map to spare the stack and the verifier.
 #[repr(C)]
@@ -12,8 +12,8 @@ pub struct PacketContext {
     pub packet: Packet,
     /// What the packet's tuple is to become.
     pub translated: Tuple,
-    /// Room for the tuple of its answer.
-    pub reply: Tuple,
+    /// Room for a tuple that one step needs: its answer's, its wrapper's, or the one that was dialled.
+    pub related: Tuple,
     /// The device whose hook it is at.
     pub device: u32,
     /// In seconds.

@@ -1,5 +1,6 @@
 //! Destination NAT: which packets start a flow, with which backend, and which may go on with theirs.
 
+use aya_ebpf::bindings::__sk_buff;
 use proxy_common::{
     Backend, Balance, Counter, Direction, Flow, FlowKey, Interface, Leg, NodeId, Outcome, Phase,
     Run, Tuple,
@@ -9,10 +10,10 @@ use super::{
     action::{Action, dropped, failed},
     conntrack::{
         index,
-        slot::Handle,
+        slot::{Handle, backend_of},
         table::{self, Claim},
     },
-    context::PacketContext,
+    context::{self, PacketContext},
     dsr, forwarding, handshake, ports, refuse, report,
     skb::Skb,
     strays,
@@ -81,7 +82,7 @@ pub fn keeps(flow: Handle, ctx: &mut PacketContext) -> bool {
 fn moves_on(flow: Handle, ctx: &mut PacketContext) -> bool {
     let moves = handshake::retried(flow, ctx).is_some_and(|set| eligible(set, ctx).count > 1);
     if moves {
-        ctx.avoided = Backend::new(words::copy(&flow.get().backend), flow.get().backend_port);
+        ctx.avoided = backend_of(flow.get());
         ctx.first_try = Flow::TRIED_OTHER;
     }
     moves
@@ -96,8 +97,8 @@ pub fn winds_down(flow: &mut Flow, ctx: &mut PacketContext) -> bool {
     if !ctx.packet.is_udp() || flow.kind == Flow::FOREIGN || flow.generation == generation {
         return false;
     }
-    ctx.reply = flow.dialled();
-    let has_left = !revalidate(flow, &ctx.reply, ctx, generation);
+    ctx.related = flow.dialled();
+    let has_left = !revalidate(flow, &ctx.related, ctx, generation);
     if has_left {
         flow.state.expires = flow.state.expires.min(ctx.now.wrapping_add(LAST_ANSWERS));
     }
@@ -117,7 +118,7 @@ fn revalidate(flow: &mut Flow, dialled: &Tuple, ctx: &PacketContext, generation:
         return flow.frontend == flow.backend && flow.frontend_port == flow.backend_port;
     };
     let backends = if is_udp { set.serving() } else { eligible(set, ctx) };
-    let is_there = select::contains(backends, &Backend::new(flow.backend, flow.backend_port));
+    let is_there = select::contains(backends, &backend_of(flow));
     if is_there {
         flow.generation = generation;
     }
@@ -185,21 +186,26 @@ fn claim_port(skb: Skb, flow: Handle, ctx: &PacketContext) -> bool {
         flow.get().inner_port = ports::first_choice(&ctx.interface, client_port);
     }
     for attempt in 0..ports::TRIES {
-        if is_usable(skb, flow.get(), ctx)
+        if socklb_is_usable(skb.argument(), flow.argument()) != 0
             && flow.claim(FlowKey::Inner, ports::claim_at(attempt), ctx.now)
         {
             return true;
         }
-        flow.get().inner_port = ports::draw(&ctx.interface, ctx.packet.tuple.source_port);
+        flow.get().inner_port = ports::draw(ctx.packet.tuple.source_port);
     }
     false
 }
 
 /// Whether the tuple after DNAT is neither its own reply's nor that of a connection to the node.
+/// Global, so that it is verified once and not for each try.
+#[unsafe(no_mangle)]
 #[inline(never)]
-fn is_usable(skb: Skb, flow: &Flow, ctx: &PacketContext) -> bool {
+extern "C" fn socklb_is_usable(skb: *mut __sk_buff, id: u64) -> u64 {
+    let (Some(flow), Some(ctx)) = (Handle::of_argument(id), context::current()) else { return 0 };
+    let (skb, flow) = (Skb::of_argument(skb), flow.get());
     let is_own_reply = flow.inner_port == flow.backend_port && flow.client == flow.backend;
-    !(is_own_reply || (ctx.packet.is_opening && skb.has_connection(&flow.inner())))
+    let is_taken = is_own_reply || (ctx.packet.is_opening && skb.has_connection(&flow.inner()));
+    (!is_taken).into()
 }
 
 /// Sets what `ctx` has for a new flow. `None` for a packet that needs no flow.

@@ -7,7 +7,8 @@ use proxy_common::{Counter, Flow, Forwarding, NodeId, Outcome};
 use super::{
     context::{self, PacketContext},
     direct, dsr,
-    skb::{Route, Skb},
+    route::Route,
+    skb::Skb,
 };
 use crate::{maps, words};
 

@@ -1,8 +1,13 @@
 //! Observes the handshakes of TCP and SCTP flows, for outlier detection and whoever watches.
 
-use proxy_common::{Backend, Clients, Flow, Frontend, Phase, Protocol};
+use proxy_common::{Clients, Flow, Frontend, Phase, Protocol};
 
-use super::{conntrack::slot::Handle, context::PacketContext, report, wire::TCP};
+use super::{
+    conntrack::slot::{Handle, backend_of},
+    context::PacketContext,
+    report,
+    wire::TCP,
+};
 use crate::{
     maps::SharedSet,
     observe::{self, Event, Subject},
@@ -23,7 +28,7 @@ fn saw(handle: Handle, event: Event) {
         return;
     }
     if flow.protocol == TCP && observe::is_on() {
-        Subject::tcp(&Backend::new(flow.backend, flow.backend_port)).saw(event, client(flow));
+        Subject::tcp(&backend_of(flow)).saw(event, client(flow));
     }
     if let Some(outcome) = event.outcome() {
         report::flow(handle, outcome);
@@ -55,7 +60,7 @@ pub fn replied(flow: Handle) {
 pub fn completed(handle: Handle) {
     let flow = handle.get();
     let frontend = Frontend::new(flow.frontend, flow.frontend_port, Protocol::Tcp);
-    observe::chosen(&frontend, &Backend::new(flow.backend, flow.backend_port), client(flow));
+    observe::chosen(&frontend, &backend_of(flow), client(flow));
     saw(handle, Event::Answered);
 }
 

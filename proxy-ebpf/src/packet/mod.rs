@@ -29,9 +29,11 @@ mod prefilter;
 mod refuse;
 mod report;
 mod rewrite;
+mod route;
 mod sctp;
 mod skb;
 mod snat;
+mod sockets;
 mod stand_in;
 mod stray_errors;
 mod strays;
@@ -39,11 +41,14 @@ mod tails;
 mod wire;
 
 use aya_ebpf::{macros::classifier, programs::TcContext};
-use proxy_common::{Backend, Counter, Direction, Flow, Interface, Leg, Outcome};
+use proxy_common::{Counter, Direction, Flow, Interface, Leg, Outcome};
 
 use self::{
     action::Action,
-    conntrack::{handover, index, slot::Handle},
+    conntrack::{
+        handover, index,
+        slot::{Handle, backend_of},
+    },
     context::PacketContext,
     parse::{Content, Fragment},
     skb::Skb,
@@ -199,9 +204,8 @@ fn ingress(skb: Skb, ctx: &mut PacketContext) -> Action {
     legs::translate(flow.get(), leg, ctx);
     if flow.get().forwarding == Flow::WRAPPED {
         // It is not observed: the backend would seem never to answer.
-        let flow = flow.get();
-        ctx.backend = Backend::new(words::copy(&flow.backend), flow.backend_port);
-        (ctx.node, ctx.redirect) = (words::copy(&flow.masquerade), PacketContext::WRAP);
+        ctx.backend = backend_of(flow.get());
+        (ctx.node, ctx.redirect) = (words::copy(&flow.get().masquerade), PacketContext::WRAP);
     } else {
         exchanges::see_translated(ctx);
     }

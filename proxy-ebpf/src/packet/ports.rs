@@ -2,7 +2,10 @@
 
 use proxy_common::Interface;
 
-use super::conntrack::table::Claim;
+use super::{
+    conntrack::table::Claim,
+    context::{self, PacketContext},
+};
 use crate::select::random_below;
 
 /// With three quarters of the ports to one backend taken, all of these fail once in 100 million.
@@ -32,14 +35,22 @@ pub fn first_choice(interface: &Interface, client_port: u16) -> u16 {
 }
 
 /// As in netfilter, a privileged port gives way to another, which servers such as NFS's ask for.
+#[inline(always)]
+pub fn draw(client_port: u16) -> u16 {
+    socklb_draw_port(client_port.into()) as u16
+}
+
+/// Global, so that it is verified once and not for each try.
+#[unsafe(no_mangle)]
 #[inline(never)]
-pub fn draw(interface: &Interface, client_port: u16) -> u16 {
-    let (first, count) = match client_port {
+extern "C" fn socklb_draw_port(client_port: u64) -> u64 {
+    let Some(PacketContext { interface, .. }) = context::current() else { return 0 };
+    let (first, count) = match client_port as u16 {
         1..512 => (1, 511),
         512..PRIVILEGED => (600, PRIVILEGED - 600),
         _ => (interface.first_port, interface.port_count),
     };
-    first.wrapping_add(random_below(count.into()) as u16)
+    first.wrapping_add(random_below(count.into()) as u16).into()
 }
 
 #[inline(always)]

@@ -3,7 +3,7 @@
 use proxy_common::{Backend, Flow, Outcome};
 
 use super::{
-    conntrack::slot::Handle,
+    conntrack::slot::{Handle, backend_of},
     context::{self, PacketContext},
 };
 use crate::{
@@ -65,7 +65,7 @@ extern "C" fn socklb_report_flow(id: u64, outcome: u64) -> u64 {
     let Some(flow) = flow.filter(|flow| flow.kind != Flow::FOREIGN) else { return 0 };
     watch::report(|decision| {
         (decision.frontend, decision.service_port) = (flow.dialled().frontend(), flow.service_port);
-        decision.backend = Backend::new(words::copy(&flow.backend), flow.backend_port);
+        decision.backend = backend_of(flow);
         (decision.client, decision.client_port) = (words::copy(&flow.client), flow.client_port);
         (decision.origin, decision.outcome) = (flow.arrival, outcome as u16);
     });

@@ -1,19 +1,13 @@
-//! The packet, and the kernel's helpers that act on it.
+//! The packet, and the kernel's helpers that read, change and send it.
 
 use core::{mem::MaybeUninit, ptr::read_volatile};
 
 use aya_ebpf::{
-    bindings::{
-        __sk_buff, BPF_F_CURRENT_NETNS, BPF_F_INGRESS, BPF_FIB_LKUP_RET_FRAG_NEEDED,
-        BPF_FIB_LKUP_RET_NO_NEIGH, BPF_FIB_LKUP_RET_NOT_FWDED, BPF_FIB_LKUP_RET_SUCCESS,
-        BPF_FIB_LOOKUP_OUTPUT, BPF_TCP_CLOSE, BPF_TCP_LISTEN, BPF_TCP_TIME_WAIT, bpf_fib_lookup,
-        bpf_redir_neigh,
-    },
+    bindings::{__sk_buff, BPF_F_INGRESS},
     helpers::generated as helpers,
     programs::TcContext,
 };
-use proxy_common::{Address, Protocol, Tuple};
-use zerocopy::{FromBytes, IntoBytes, transmute};
+use zerocopy::{FromBytes, IntoBytes};
 
 use super::action::Action;
 use crate::words;
@@ -21,16 +15,12 @@ use crate::words;
 const PACKET_HOST: u32 = 0;
 const VLAN_ID: u32 = 0x0fff;
 const FROM_NETWORK_HEADER: u32 = 1;
-/// Not one of TCP's states, which start at 1.
-const NO_SOCKET: u32 = 0;
 /// `bpf_skb_adjust_room`'s mode and flags.
 const AFTER_LINK_HEADER: u32 = 1;
 const KEEP_SEGMENT_SIZE: u64 = 1;
 const OUTER_IPV4: u64 = 1 << 1;
 const OUTER_IPV6: u64 = 1 << 2;
 const OUTER_UDP: u64 = 1 << 4;
-const AF_INET: u8 = 2;
-const AF_INET6: u8 = 10;
 
 /// Where headers are read from.
 pub trait Load: Copy {
@@ -61,47 +51,6 @@ impl Load for Head {
                 words::read::<T, u32>(at as _)
             }
         })
-    }
-}
-
-#[repr(C)]
-pub struct Route {
-    status: u32,
-    pub device: u32,
-    /// The length of a packet that the next lookup is to find room for, or 0.
-    length: u32,
-    pub next_hop: Address,
-}
-
-impl Route {
-    /// A length that every route has room for.
-    pub const ANY_ROOM: u32 = 1;
-
-    #[inline(always)]
-    pub fn leaves_by(&self, device: u32) -> bool {
-        self.leaves() && self.device == device
-    }
-
-    #[inline(always)]
-    pub fn leaves(&self) -> bool {
-        matches!(self.status, BPF_FIB_LKUP_RET_SUCCESS | BPF_FIB_LKUP_RET_NO_NEIGH)
-    }
-
-    /// The next hop's link address is known, so a packet will not have to wait for it.
-    #[inline(always)]
-    pub fn is_resolved(&self) -> bool {
-        self.status == BPF_FIB_LKUP_RET_SUCCESS
-    }
-
-    #[inline(always)]
-    pub fn is_too_narrow(&self) -> bool {
-        self.status == BPF_FIB_LKUP_RET_FRAG_NEEDED
-    }
-
-    /// The address is the node's own, or has no route. Either way the node's stack answers.
-    #[inline(always)]
-    pub fn ends_here(&self) -> bool {
-        self.status == BPF_FIB_LKUP_RET_NOT_FWDED
     }
 }
 
@@ -303,29 +252,14 @@ impl Skb {
     #[inline(always)]
     pub fn send_back(self) -> Action {
         // SAFETY: the helper has no preconditions.
-        redirected(unsafe { helpers::bpf_redirect(self.interface(), 0) })
+        Action::of_redirect(unsafe { helpers::bpf_redirect(self.interface(), 0) })
     }
 
     #[inline(always)]
     pub fn send_through_neighbour(self, device: u32) -> Action {
         // SAFETY: null asks the kernel to find the next hop.
-        redirected(unsafe { helpers::bpf_redirect_neigh(device, core::ptr::null_mut(), 0, 0) })
-    }
-
-    /// The same with no second look at the routes. The kernel's neighbour code still sends it, and so
-    /// notices a link address that has gone stale.
-    #[inline(always)]
-    pub fn send_by(self, route: &Route) -> Action {
-        let (words, is_v4): ([u32; 4], _) = (transmute!(route.next_hop), route.next_hop.is_v4());
-        // Laid out as `bpf_redir_neigh`.
-        let mut hop = match is_v4 {
-            true => [AF_INET.into(), words[3], 0, 0, 0],
-            false => [AF_INET6.into(), words[0], words[1], words[2], words[3]],
-        };
-        let size = size_of::<bpf_redir_neigh>() as i32;
-        // SAFETY: the parameters have that size.
-        redirected(unsafe {
-            helpers::bpf_redirect_neigh(route.device, hop.as_mut_ptr().cast(), size, 0)
+        Action::of_redirect(unsafe {
+            helpers::bpf_redirect_neigh(device, core::ptr::null_mut(), 0, 0)
         })
     }
 
@@ -340,119 +274,13 @@ impl Skb {
     #[inline(always)]
     pub fn turn_inwards(self) -> Action {
         // SAFETY: the helper has no preconditions.
-        redirected(unsafe { helpers::bpf_redirect(self.interface(), BPF_F_INGRESS.into()) })
-    }
-
-    /// The route for a packet that has come in by `device`.
-    #[inline(always)]
-    pub fn route_from(self, device: u32, tuple: &Tuple, route: &mut Route) {
-        // With no length, the kernel would judge the packet's own.
-        self.route_with_room(device, tuple, Route::ANY_ROOM, route);
-    }
-
-    /// The same for an IP packet of `length` bytes, which the route may be too narrow for.
-    #[inline(always)]
-    pub fn route_with_room(self, device: u32, tuple: &Tuple, length: u32, route: &mut Route) {
-        route.length = length.min(u16::MAX.into());
-        self.look_up(device, 0, tuple, route);
-    }
-
-    /// The route to the packet's destination that leaves by `device`.
-    #[inline(always)]
-    pub fn route_by(self, device: u32, tuple: &Tuple, route: &mut Route) {
-        route.length = 0;
-        self.look_up(device, BPF_FIB_LOOKUP_OUTPUT, tuple, route);
-    }
-
-    #[inline(never)]
-    fn look_up(self, device: u32, flags: u32, tuple: &Tuple, route: &mut Route) {
-        let (source, destination): ([u32; 4], [u32; 4]) =
-            (transmute!(tuple.source), transmute!(tuple.destination));
-        let is_v4 = tuple.source.is_v4();
-        // SAFETY: the struct is all integers, and the helper takes it with its size.
-        unsafe {
-            let mut room = MaybeUninit::<[u64; size_of::<bpf_fib_lookup>() / 8]>::uninit();
-            // `zeroed` would become a call of `memset`, which goes byte by byte.
-            for word in 0..size_of::<bpf_fib_lookup>() / 8 {
-                room.as_mut_ptr().cast::<u64>().add(word).write_volatile(0);
-            }
-            let query = &mut *room.as_mut_ptr().cast::<bpf_fib_lookup>();
-            (query.ifindex, query.__bindgen_anon_1.tot_len) = (device, route.length as u16);
-            (query.l4_protocol, query.sport, query.dport) =
-                (tuple.protocol as u8, tuple.source_port.to_be(), tuple.destination_port.to_be());
-            if is_v4 {
-                query.family = AF_INET;
-                (query.__bindgen_anon_3.ipv4_src, query.__bindgen_anon_4.ipv4_dst) =
-                    (source[3], destination[3]);
-            } else {
-                query.family = AF_INET6;
-                (query.__bindgen_anon_3.ipv6_src, query.__bindgen_anon_4.ipv6_dst) =
-                    (source, destination);
-            }
-            let size = size_of::<bpf_fib_lookup>() as i32;
-            route.status = helpers::bpf_fib_lookup(self.0.cast(), query, size, flags) as u32;
-            route.device = query.ifindex;
-            // The kernel has put the gateway there, if there is one.
-            route.next_hop = match query.family {
-                AF_INET => super::wire::mapped(query.__bindgen_anon_4.ipv4_dst),
-                _ => transmute!(query.__bindgen_anon_4.ipv6_dst),
-            };
-        }
-    }
-
-    /// Whether one of the node's sockets would get a packet that arrived with `tuple`.
-    #[inline(always)]
-    pub fn has_socket(self, tuple: &Tuple) -> bool {
-        self.socket_state(tuple) != NO_SOCKET
-    }
-
-    /// Whether that socket is a connection, which a SYN could not replace.
-    #[inline(always)]
-    pub fn has_connection(self, tuple: &Tuple) -> bool {
-        !matches!(self.socket_state(tuple), NO_SOCKET | BPF_TCP_LISTEN | BPF_TCP_TIME_WAIT)
-    }
-
-    #[inline(never)]
-    fn socket_state(self, tuple: &Tuple) -> u32 {
-        // No helper finds an SCTP socket.
-        if tuple.protocol == Protocol::Sctp as u16 {
-            return NO_SOCKET;
-        }
-        let (s, d): ([u32; 4], [u32; 4]) =
-            (transmute!(tuple.source), transmute!(tuple.destination));
-        let (ports, is_tcp) = (super::wire::ports(tuple), tuple.protocol == Protocol::Tcp as u16);
-        // Laid out as each member of `bpf_sock_tuple`.
-        let (mut v4, mut v6) =
-            ([s[3], d[3], ports], [s[0], s[1], s[2], s[3], d[0], d[1], d[2], d[3], ports]);
-        let find = |query: *mut u32, size: u32| {
-            let (skb, here) = (self.0.cast(), BPF_F_CURRENT_NETNS as u64);
-            // SAFETY: the query has that size, and a socket that was found is released.
-            unsafe {
-                let socket = if is_tcp {
-                    helpers::bpf_skc_lookup_tcp(skb, query.cast(), size, here, 0)
-                } else {
-                    helpers::bpf_sk_lookup_udp(skb, query.cast(), size, here, 0)
-                };
-                if socket.is_null() {
-                    return NO_SOCKET;
-                }
-                // The verifier lets one instruction read only one kind of socket.
-                let state =
-                    if is_tcp { read_volatile(&raw const (*socket).state) } else { BPF_TCP_CLOSE };
-                helpers::bpf_sk_release(socket.cast());
-                state
-            }
-        };
-        if tuple.source.is_v4() { find(v4.as_mut_ptr(), 12) } else { find(v6.as_mut_ptr(), 36) }
+        Action::of_redirect(unsafe {
+            helpers::bpf_redirect(self.interface(), BPF_F_INGRESS.into())
+        })
     }
 }
 
 #[inline(always)]
 fn done(status: i64) -> Option<()> {
     (status == 0).then_some(())
-}
-
-#[inline(always)]
-fn redirected(action: i64) -> Action {
-    if action == Action::Redirect as i64 { Action::Redirect } else { Action::Drop }
 }

@@ -4,6 +4,7 @@
 //! flow, which is one for no Service, is tracked if it leaves on a port in our range: that reserves
 //! its port, or if we already hold it, translates the flow to another.
 
+use aya_ebpf::bindings::__sk_buff;
 use proxy_common::{Address, Counter, Direction, Flow, FlowKey, Interface, Leg, Outcome};
 
 use super::{
@@ -128,13 +129,13 @@ fn search(skb: Skb, flow: Handle, ctx: &PacketContext) -> bool {
         return true;
     }
     for attempt in 0..ports::TRIES {
-        if is_unused(skb, flow.get())
+        if socklb_is_unused(skb.argument(), flow.argument()) != 0
             && flow.claim(FlowKey::Return, ports::claim_at(attempt), ctx.now)
         {
             publish(flow);
             return true;
         }
-        flow.get().masquerade_port = ports::draw(&ctx.interface, flow.get().client_port);
+        flow.get().masquerade_port = ports::draw(flow.get().client_port);
     }
     flow.get().masquerade_port = 0;
     log::report(Event::PortsExhausted, &ctx.packet.destination());
@@ -149,11 +150,14 @@ fn publish(flow: Handle) {
 }
 
 /// Whether nothing else on this node would take the replies to the flow's masquerade port.
+/// Global, so that it is verified once and not for each try.
+#[unsafe(no_mangle)]
 #[inline(never)]
-fn is_unused(skb: Skb, flow: &Flow) -> bool {
-    let reply = flow.outer().reversed();
+extern "C" fn socklb_is_unused(skb: *mut __sk_buff, id: u64) -> u64 {
+    let Some(flow) = Handle::of_argument(id) else { return 0 };
+    let reply = flow.get().outer().reversed();
     // A node's address may be a load balancer's too, and a reply to that would be a request.
-    SharedSet::of(&reply.frontend()).is_none() && !skb.has_socket(&reply)
+    (SharedSet::of(&reply.frontend()).is_none() && !Skb::of_argument(skb).has_socket(&reply)).into()
 }
 
 /// Tracks a flow that is not for a Service, if its replies could be taken for ours.
@@ -189,17 +193,17 @@ pub fn record_foreign(ctx: &mut PacketContext) -> Option<Handle> {
 #[inline(never)]
 fn needs_record(ctx: &mut PacketContext) -> bool {
     note_reply(ctx);
-    match index::find(&ctx.reply, Direction::Ingress, ctx.now) {
+    match index::find(&ctx.related, Direction::Ingress, ctx.now) {
         // It is a reply of our own, which was steered to this device.
         Some((flow, Leg::Request)) if flow.get().kind != Flow::FOREIGN => false,
         // The ports of the node's UDP servers are recorded only once they clash.
         Some((_, Leg::Return)) => true,
-        _ => is_on_our_port(ctx) || SharedSet::of_packet(&ctx.reply).is_some(),
+        _ => is_on_our_port(ctx) || SharedSet::of_packet(&ctx.related).is_some(),
     }
 }
 
 /// Not inlined, to keep its copy off a deep chain's stack.
 #[inline(never)]
 fn note_reply(ctx: &mut PacketContext) {
-    ctx.reply = ctx.packet.tuple.reversed();
+    ctx.related = ctx.packet.tuple.reversed();
 }

@@ -6,7 +6,7 @@ use aya_ebpf::{
     btf_maps::{Array, ArrayOfMaps},
     macros::btf_map,
 };
-use proxy_common::{Flow, FlowControl, FlowKey, FlowSlot, SlotId, TableShape, Tuple};
+use proxy_common::{Backend, Flow, FlowControl, FlowKey, FlowSlot, SlotId, TableShape, Tuple};
 
 use crate::{clock, maps::MMAPABLE, order, words};
 
@@ -166,4 +166,9 @@ extern "C" fn socklb_await(id: u64) -> u64 {
         clock::nanoseconds();
     }
     slot.hold_state()
+}
+
+#[inline(always)]
+pub fn backend_of(flow: &Flow) -> Backend {
+    Backend::new(words::copy(&flow.backend), flow.backend_port)
 }

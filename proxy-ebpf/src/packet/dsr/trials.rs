@@ -6,8 +6,7 @@
 
 use aya_ebpf::bindings::{BPF_ANY, BPF_NOEXIST};
 use proxy_common::{
-    Address, Backend, ClientHash, Counter, DsrTrials, Flow, Forwarding, Interface, NodeId, Phase,
-    Tuple,
+    Address, ClientHash, Counter, DsrTrials, Flow, Forwarding, Interface, NodeId, Phase, Tuple,
 };
 
 use super::wrap;
@@ -15,7 +14,7 @@ use crate::{
     maps::{self, SharedSet},
     order,
     packet::{
-        conntrack::slot::Handle,
+        conntrack::slot::{Handle, backend_of},
         context::{self, PacketContext},
         handshake,
         parse::Unreachable,
@@ -48,7 +47,7 @@ pub fn can_wrap(skb: Skb, ctx: &mut PacketContext) -> bool {
         trials.tried = ctx.now;
     }
     wrap::address(ctx) && {
-        skb.route_from(ctx.device, &ctx.reply, &mut ctx.route);
+        skb.route_from(ctx.device, &ctx.related, &mut ctx.route);
         ctx.can_follow_route()
     }
 }
@@ -86,8 +85,7 @@ pub fn see_error(ctx: &PacketContext) {
 /// The node that its backend's packets would be wrapped for now.
 #[inline(always)]
 fn node_of(flow: &Flow, dialled: &Tuple) -> Option<&'static Address> {
-    let backend = Backend::new(words::copy(&flow.backend), flow.backend_port);
-    let found = select::find(SharedSet::of_packet(dialled)?.serving(), &backend)?;
+    let found = select::find(SharedSet::of_packet(dialled)?.serving(), &backend_of(flow))?;
     maps::dsr_address(found.node(), &flow.backend)
 }
 
@@ -140,7 +138,7 @@ extern "C" fn socklb_keeps_wrapped(id: u64, generation: u64) -> u64 {
         flow.generation = generation;
         return 1;
     }
-    ctx.named = Backend::new(words::copy(&flow.backend), flow.backend_port);
+    ctx.named = backend_of(flow);
     0
 }
 
@@ -150,8 +148,8 @@ extern "C" fn socklb_strike(id: u64) -> u64 {
     let (Some(flow), Some(ctx)) = (Handle::of_argument(id), context::current()) else { return 0 };
     flow.get().first_try = 0;
     maps::count(Counter::WrappedUnanswered);
-    ctx.reply = flow.get().dialled();
-    let Some(node) = node_of(flow.get(), &ctx.reply) else { return 0 };
+    ctx.related = flow.get().dialled();
+    let Some(node) = node_of(flow.get(), &ctx.related) else { return 0 };
     // It fails if the entry is there.
     let _ = maps::dsr_trials.insert(node, DsrTrials::default(), BPF_NOEXIST.into());
     if let Some(trials) = trials(node) {

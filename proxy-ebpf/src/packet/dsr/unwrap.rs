@@ -40,9 +40,9 @@ pub fn meet(skb: Skb, ctx: &mut PacketContext, direction: Direction) -> Option<A
         Direction::Ingress => socklb_unwrap(skb.argument()),
         Direction::Egress => socklb_see_off(skb.argument()),
     };
-    match code as i32 {
-        code if code == GOES_ON as i32 => None,
-        code if code == UNWRAPPED as i32 && direction == Direction::Ingress => {
+    match code {
+        GOES_ON => None,
+        UNWRAPPED if direction == Direction::Ingress => {
             ctx.is_unwrapped = true;
             if parse::packet(skb, &ctx.interface, &mut ctx.packet) && is_restored(skb, ctx) {
                 return None;
@@ -50,9 +50,7 @@ pub fn meet(skb: Skb, ctx: &mut PacketContext, direction: Direction) -> Option<A
             lost(Outcome::Misdelivered);
             Some(Action::Drop)
         }
-        code if code == Action::Redirect as i32 => Some(Action::Redirect),
-        code if code == Action::Next as i32 => Some(Action::Next),
-        _ => Some(Action::Drop),
+        code => Some(Action::of_code(code)),
     }
 }
 
@@ -71,7 +69,7 @@ fn wrapper_of(skb: Skb, ctx: &PacketContext) -> Option<Wrapper> {
 #[inline(always)]
 fn lost(outcome: Outcome) -> u64 {
     report::packet(outcome);
-    dropped(Counter::Dropped) as u64
+    dropped(Counter::Dropped).code()
 }
 
 /// Returns whether the packet is now the client's, and not only a tail that has been kept.
@@ -126,7 +124,7 @@ extern "C" fn socklb_unwrap(skb: *mut __sk_buff) -> u64 {
     ctx.named = Backend::new(wrapper.backend, u16::from_be(wrapper.port));
     match open(skb, ctx, wrapper) {
         Some(true) => UNWRAPPED,
-        Some(false) => Action::Drop as u64,
+        Some(false) => Action::Drop.code(),
         None => lost(Outcome::Misdelivered),
     }
 }
@@ -143,13 +141,13 @@ extern "C" fn socklb_see_off(skb: *mut __sk_buff) -> u64 {
         return if is_in_transit { GOES_ON } else { lost(Outcome::Forged) };
     }
     if wrapper.part != Wrapper::TAIL || skb.len() == ip.end {
-        return Action::Next as i32 as u64;
+        return Action::Next.code();
     }
     let bytes = &mut ctx.tails.leaving;
     let is_cut = skb.load_into(skb.len().wrapping_sub(tails::LENGTH), bytes).is_some()
         && skb.resize(ip.end).is_some()
         && skb.store(ip.end.wrapping_sub(tails::LENGTH), bytes, 0).is_some();
-    if is_cut { skb.send_through_neighbour(ctx.device) as u64 } else { lost(Outcome::NotWrapped) }
+    if is_cut { skb.send_through_neighbour(ctx.device).code() } else { lost(Outcome::NotWrapped) }
 }
 
 #[unsafe(no_mangle)]

@@ -30,24 +30,24 @@ const FIRST_PORT: u16 = 49_152;
 /// `None` for a packet that is too big even without a wrapper. The stack tells its sender so.
 #[inline(always)]
 pub fn send(skb: Skb) -> Option<Action> {
-    match socklb_wrap(skb.argument()) as i32 {
-        code if code == Action::Redirect as i32 => Some(Action::Redirect),
-        code if code == Action::Next as i32 => None,
-        _ => {
+    match Action::of_code(socklb_wrap(skb.argument())) {
+        Action::Redirect => Some(Action::Redirect),
+        Action::Next => None,
+        Action::Drop => {
             report::packet(Outcome::NotWrapped);
             Some(dropped(Counter::Dropped))
         }
     }
 }
 
-/// Sets `ctx.reply` to the outer tuple for `ctx.node`. Its source port spreads flows over paths and
+/// Sets `ctx.related` to the outer tuple for `ctx.node`. Its source port spreads flows over paths and
 /// CPUs, and keeps a datagram's fragments together.
 #[inline(never)]
 pub fn address(ctx: &mut PacketContext) -> bool {
     let Some(own) = maps::dsr_address(NodeId::HERE, &ctx.node) else { return false };
     let is_whole = ctx.packet.ip.fragment == Fragment::Whole;
     let port = if is_whole { ctx.packet.tuple.source_port } else { 0 };
-    ctx.reply = Tuple {
+    ctx.related = Tuple {
         source: words::copy(own),
         destination: words::copy(&ctx.node),
         source_port: FIRST_PORT | ClientHash::of_flow(&ctx.packet.ip.source, port).0 as u16,
@@ -87,7 +87,7 @@ fn push(skb: Skb, ctx: &PacketContext, shortens: bool) -> bool {
 #[inline(always)]
 fn send_whole(skb: Skb, ctx: &mut PacketContext, shortens: bool) -> Option<Action> {
     push(skb, ctx, shortens).then_some(())?;
-    store_outer(skb, &ctx.reply, ctx.packet.ip.end.wrapping_sub(ETHERNET_LEN), Wrapper::WHOLE)?;
+    store_outer(skb, &ctx.related, ctx.packet.ip.end.wrapping_sub(ETHERNET_LEN), Wrapper::WHOLE)?;
     ctx.finished = skb.stamp(ctx.route.device);
     Some(skb.send_by(&ctx.route))
 }
@@ -102,7 +102,7 @@ fn send_in_parts(skb: Skb, ctx: &mut PacketContext) -> Option<Action> {
     tail::carry_sum(skb, &ctx.packet, tail::sum(&ctx.tails.leaving))?;
     ctx.tails.last_id = ctx.tails.last_id.wrapping_add(1);
     push(skb, ctx, false).then_some(())?;
-    let (outer, device) = (words::copy(&ctx.reply), ctx.route.device);
+    let (outer, device) = (words::copy(&ctx.related), ctx.route.device);
     store_outer(skb, &outer, tail::CARRIER, Wrapper::TAIL)?;
     skb.send_copy(device);
     store_outer(skb, &outer, head_end - ETHERNET_LEN, Wrapper::HEAD)?;
@@ -114,10 +114,10 @@ fn send_in_parts(skb: Skb, ctx: &mut PacketContext) -> Option<Action> {
 fn wrap(skb: Skb, ctx: &mut PacketContext) -> Option<Action> {
     (ctx.interface.can_forward(ctx.device) && address(ctx)).then_some(())?;
     let wrapped = ctx.packet.wire_length(skb) + overhead(ctx.packet.is_v6);
-    skb.route_with_room(ctx.device, &ctx.reply, wrapped, &mut ctx.route);
+    skb.route_with_room(ctx.device, &ctx.related, wrapped, &mut ctx.route);
     let is_tight = ctx.route.is_too_narrow();
     if is_tight {
-        skb.route_with_room(ctx.device, &ctx.reply, ctx.packet.wire_length(skb), &mut ctx.route);
+        skb.route_with_room(ctx.device, &ctx.related, ctx.packet.wire_length(skb), &mut ctx.route);
     }
     if ctx.route.is_too_narrow() {
         let is_whole = ctx.packet.ip.fragment == Fragment::Whole;
@@ -137,5 +137,5 @@ fn wrap(skb: Skb, ctx: &mut PacketContext) -> Option<Action> {
 #[inline(never)]
 extern "C" fn socklb_wrap(skb: *mut __sk_buff) -> u64 {
     let sent = context::current().and_then(|ctx| wrap(Skb::of_argument(skb), ctx));
-    sent.unwrap_or(Action::Drop) as i32 as u64
+    sent.unwrap_or(Action::Drop).code()
 }
