@@ -103,7 +103,7 @@ pub struct Sender {
     pub acknowledged: u32,
     /// The right edge of the window that it offers.
     pub limit: u32,
-    /// A digest of its last segment, to know a repeat by. Of a SYN, its end.
+    /// A digest of its last segment, to know a repeat by. Of a SYN, its end, or in a one-way flow its start.
     pub last: u32,
     /// How far the scale of its windows is below the highest. So 0 trusts most, while unknown.
     pub scale_gap: u8,
@@ -234,13 +234,17 @@ impl Connection {
             }
             return false;
         }
-        if segment.flags & Segment::SYN != 0 && !is_first {
+        let is_syn = segment.flags & Segment::SYN != 0;
+        if is_syn && !is_first {
             return false;
+        }
+        if is_syn {
+            client.last = segment.sequence;
         }
         if is_first || !is_next || is_after(segment.end, client.sent) {
             (client.sent, client.has_sent) = (segment.end, 1);
         }
-        let completes = self.phase == Phase::SYN_SENT && !is_first && is_next;
+        let completes = self.phase == Phase::SYN_SENT && !is_syn && is_next;
         self.backend.has_sent |= u8::from(completes);
         // Whether the backend has closed too is never seen, so the client's FIN is the end.
         if segment.flags & Segment::FIN != 0 && is_next {
@@ -255,6 +259,20 @@ impl Connection {
         };
         self.expires = now.wrapping_add(lifetime);
         completes
+    }
+
+    /// Whether a SYN with this `sequence` is the one that opened a one-way flow.
+    #[inline(always)]
+    pub fn was_opened_by(&self, sequence: u32) -> bool {
+        self.client.last == sequence
+    }
+
+    /// Whether a client that has `acknowledged` this answers the SYN-ACK that came by here.
+    #[inline(always)]
+    pub fn is_own_handshake(&self, acknowledged: u32) -> bool {
+        let Sender { sent, last, has_sent, .. } = self.backend;
+        // With Fast Open, data may have followed it.
+        has_sent != 0 && (acknowledged == sent || (sent != last && is_near(acknowledged, sent)))
     }
 
     /// Whether `segment` leaves the phase as it is, so that no lock is needed.

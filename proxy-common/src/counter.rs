@@ -22,7 +22,7 @@ pub enum Counter {
     Reordered,
     /// A backend was chosen that outlier detection has no room to observe.
     Unobserved,
-    /// A new flow passes by the node's stack, in both directions.
+    /// A new flow bypasses the node's stack, in both directions.
     Direct,
     /// A new flow is wrapped for its backend's node.
     Wrapped,

@@ -4,7 +4,7 @@ use zerocopy::{FromBytes, Immutable, IntoBytes};
 
 use crate::{address::Address, node_id::NodeId};
 
-/// Each passes by more of the node than the last.
+/// Each bypasses more of the node than the last.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord)]
 #[repr(u8)]
 pub enum Forwarding {
@@ -45,36 +45,68 @@ impl NodeKey {
     }
 }
 
-/// What handshakes have shown of direct server return by one node. The key of `dsr_trials` is its address.
+/// The key of `dsr_trials`. Each address is judged apart, since a network may let a node send from
+/// some and not others, and so that one Service's NetworkPolicy cannot suspend another's.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, FromBytes, Immutable, IntoBytes)]
+#[repr(C)]
+pub struct TrialKey {
+    pub node: Address,
+    /// [`Address::ANY_V6`] for what holds of the whole node.
+    pub frontend: Address,
+}
+
+impl TrialKey {
+    pub fn is_whole_node(&self) -> bool {
+        self.frontend == Address::ANY_V6
+    }
+}
+
+/// What has been seen of direct server return. Times are seconds of `CLOCK_MONOTONIC`.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, FromBytes, Immutable, IntoBytes)]
 #[repr(C)]
 pub struct DsrTrials {
     /// The handshakes in a row that failed wrapped, and then succeeded with the same backend unwrapped.
     pub strikes: u32,
-    /// In seconds of `CLOCK_MONOTONIC`, when the last strike or the last trial since was.
+    /// When the last strike or the last trial since was.
     pub tried: u32,
     /// A hash of the last strike's client.
     pub client: u32,
     /// 1 once the strikes are not all one client's, which a NetworkPolicy may deny.
     pub is_general: u32,
+    /// Of a whole node: 1 once a client has heard it.
+    pub is_heard: u32,
+    /// Of a whole node: when a datagram was last wrapped for it, or 0.
+    pub datagram: u32,
 }
 
 impl DsrTrials {
     /// Fewer may be chance losses.
     const MOST_STRIKES: u32 = 3;
-    /// While a node is suspended, one connection in this many seconds tries it again.
+    /// While it is suspended, one connection in this many seconds tries it again.
     pub const INTERVAL: u32 = 30;
 
     /// For a node that the network says wrapped packets cannot reach.
     #[inline(always)]
-    pub fn refuted(now: u32) -> Self {
-        Self { strikes: Self::MOST_STRIKES, tried: now, client: 0, is_general: 1 }
+    pub fn refute(&mut self, now: u32) {
+        (self.strikes, self.tried, self.is_general) = (Self::MOST_STRIKES, now, 1);
+    }
+
+    /// A handshake counts only if it `began` after the last one had failed. Otherwise a backend that
+    /// drops SYNs for a moment would bring many strikes at once.
+    #[inline(always)]
+    pub fn strike(&mut self, client: u32, began: u32, now: u32) {
+        self.is_general |= u32::from(self.strikes != 0 && self.client != client);
+        if began >= self.tried {
+            (self.strikes, self.client, self.tried) = (self.strikes.saturating_add(1), client, now);
+        }
     }
 
     #[inline(always)]
-    pub fn strike(&mut self, client: u32, now: u32) {
-        self.is_general |= u32::from(self.strikes != 0 && self.client != client);
-        (self.strikes, self.client, self.tried) = (self.strikes.saturating_add(1), client, now);
+    pub fn hear(&mut self) {
+        // Most handshakes then write nothing that CPUs share.
+        if self.is_heard == 0 || self.strikes != 0 {
+            (self.is_heard, self.strikes, self.is_general) = (1, 0, 0);
+        }
     }
 
     #[inline(always)]

@@ -62,7 +62,11 @@ fn the_node_tables_keep_layout_1() {
     });
     assert_layout!(ServiceOptions, 8, { path: 0..1, outlier_detection: 1..2, balance: 2..3, by_stack: 3..4 });
     assert_layout!(NodeKey, 8, { node: 0..4, is_v4: 4..8 });
-    assert_layout!(DsrTrials, 16, { strikes: 0..4, tried: 4..8, client: 8..12, is_general: 12..16 });
+    assert_layout!(TrialKey, 32, { node: 0..16, frontend: 16..32 });
+    assert_layout!(DsrTrials, 24, {
+        strikes: 0..4, tried: 4..8, client: 8..12, is_general: 12..16, is_heard: 16..20,
+        datagram: 20..24
+    });
     assert_eq!([NodeId::UNSAID, NodeId::HERE, NodeId::NOWHERE].map(|it| it.0), [0, 1, 2]);
     assert_eq!(Balance::ALL.map(|it| it as u8), [1, 2, 3]);
     assert_eq!((Forwarding::ALL.map(|it| it as u8), Forwarding::DSR_PORT), ([0, 1, 2], 7483));

@@ -44,7 +44,7 @@ pub use flow_table::{
     Chore, FlowControl, FlowPage, FlowSlot, Handover, SlotId, TableShape, Tally, Task,
 };
 pub use flow_v1::FlowV1;
-pub use forwarding::{DsrTrials, Forwarding, NodeKey};
+pub use forwarding::{DsrTrials, Forwarding, NodeKey, TrialKey};
 pub use node::{HealthPort, Interface, NatSettings, SubnetKey};
 pub use node_id::NodeId;
 pub use path::{Path, PodKey, PodRecord, ServiceOptions, Sighting};

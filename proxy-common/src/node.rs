@@ -51,7 +51,7 @@ impl Interface {
         self.flags & flag != 0
     }
 
-    /// Whether packets may pass by the stack from it or to it. A bridge's port has no routes of its
+    /// Whether packets may bypass the stack from it or to it. A bridge's port has no routes of its
     /// own, and the kernel resolves a neighbour only for a frame that has an Ethernet header.
     #[inline(always)]
     pub fn can_forward(&self, index: u32) -> bool {

@@ -8,7 +8,7 @@ use crate::{
     flow::Tuple,
     flow_table::{FlowControl, FlowSlot},
     flow_v1::FlowV1,
-    forwarding::{DsrTrials, NodeKey},
+    forwarding::{DsrTrials, NodeKey, TrialKey},
     node::{HealthPort, Interface, NatSettings, SubnetKey},
     node_id::NodeId,
     path::{PodKey, PodRecord, ServiceOptions},
@@ -32,5 +32,5 @@ plain_old_data!(Address, Frontend, HealthPort, Interface, Set, SocketAddress, St
 plain_old_data!(ConnectedUdp, Host, NatSettings, Peer, SubnetKey, Tracer);
 plain_old_data!(BackendKey, BackendStats, PodKey, PodRecord, ServiceOptions);
 plain_old_data!(FlowControl, FlowSlot, FlowV1, Tuple);
-plain_old_data!(DsrTrials, NodeId, NodeKey);
+plain_old_data!(DsrTrials, NodeId, NodeKey, TrialKey);
 plain_old_data!(PeerSlot, Routes, TraceSubject, Traffic, TrafficKey);

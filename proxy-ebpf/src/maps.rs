@@ -17,7 +17,7 @@ use proxy_common::{
     Address, Affinity, AffinityKey, Backend, Balance, ConnectedUdp, Counter, DsrTrials,
     FragmentKey, FragmentRoute, Frontend, FrontendBit, HealthPort, Host, Interface, NatSettings,
     NodeId, NodeKey, OutlierDetection, Path, Peer, PeerSlot, Policy, Routes, Run, ServiceOptions,
-    Set, State, SubnetKey, Tuple,
+    Set, State, SubnetKey, TrialKey, Tuple,
 };
 use zerocopy::{FromZeros as _, transmute};
 
@@ -61,7 +61,7 @@ static dsr_nodes: HashMap<NodeKey, Address, 1, ON_DEMAND> = HashMap::new();
 #[btf_map]
 static node_addresses: HashMap<Address, NodeId, 1, ON_DEMAND> = HashMap::new();
 #[btf_map]
-pub static dsr_trials: HashMap<Address, DsrTrials, 1, ON_DEMAND> = HashMap::new();
+pub static dsr_trials: HashMap<TrialKey, DsrTrials, 1, ON_DEMAND> = HashMap::new();
 
 #[btf_map]
 pub static fragments: LruHashMap<FragmentKey, FragmentRoute, 8192> = LruHashMap::new();

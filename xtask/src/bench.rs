@@ -70,12 +70,12 @@ pub fn build_tiny() -> Result<()> {
 }
 
 /// Only to keep it working. The figures mean nothing.
-pub fn tiny(binaries: &LabBinaries) -> Result<()> {
-    step("Running the benchmark at a tiny size");
+pub fn tiny(binaries: &LabBinaries) -> Result<Vec<Command>> {
     let out = target().join("bench-tiny");
     ["all", "soak", "outliers"]
         .into_iter()
-        .try_for_each(|part| command("debug", binaries, None, ["tiny", part], &out)?.run())
+        .map(|part| command("debug", binaries, None, ["tiny", part], &out))
+        .collect()
 }
 
 fn command(

@@ -32,7 +32,7 @@ pub fn start(kernels: &[Kernel]) -> Result<()> {
 pub fn command(kernel: Kernel, binaries: &LabBinaries, tests: &Path) -> Result<Command> {
     kernel.native().fetch()?;
     step(&format!("Running the shipped image under a kubelet, on Linux {kernel}"));
-    let node = Root::empty(tools::directory().join("kubelet-node"))?;
+    let node = Root::empty(tools::directory().join(format!("kubelet-node-{kernel}")))?;
     node.copy(&kernel.native().image(), "kernel")?;
 
     let pod = Root::empty(node.0.join("pod"))?;

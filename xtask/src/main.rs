@@ -8,6 +8,7 @@ mod debian;
 mod demo;
 mod dist;
 mod image;
+mod jobs;
 mod kernel;
 mod kubelet;
 mod lab_build;

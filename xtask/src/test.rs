@@ -1,13 +1,14 @@
 //! `cargo xtask test`.
 
-use std::{env, path::Path, sync::mpsc};
+use std::{env, path::PathBuf, process::Command};
 
 use anyhow::Result;
 
 use crate::{
     arch::Arch,
     bench, check, dist,
-    kernel::Kernel,
+    jobs::{self, Finished, Job},
+    kernel::{self, Kernel},
     kubelet,
     lab_build::{self, LabBinaries},
     lint, privilege, release,
@@ -37,80 +38,97 @@ const SLOW: [&str; 13] = [
 pub fn run(filters: &[String], full: bool) -> Result<()> {
     privilege::explain()?;
     let everything = filters.is_empty();
-    tools::ensure(&[Need::Build, Need::Lab, Need::Tests])?;
+    tools::ensure(if everything { &Need::ALL } else { &[Need::Build, Need::Lab, Need::Tests] })?;
     if everything {
         // Now, rather than after the long builds.
-        tools::ensure(&Need::ALL)?;
         let kernels = &Kernel::ALL[..if full { Kernel::ALL.len() } else { 2 }];
         kernels.iter().try_for_each(|it| it.native().fetch())?;
     }
-    // Asked first, because a rebuild may replace this file.
-    let this = env::current_exe()?;
+    // All before the lints begin, which hold cargo's lock on this profile.
+    let suite = Suite {
+        // Asked first, because a rebuild may replace this file.
+        this: env::current_exe()?,
+        binaries: lab_build::lab_with(dist::binary(Arch::NATIVE))?,
+        tests: lab_build::end_to_end_tests(filters)?,
+        full,
+    };
     let arches: &[_] = if full { &Arch::ALL } else { &[Arch::NATIVE] };
-    // Before the lints begin, which hold cargo's lock on this profile.
-    let (binaries, tests) =
-        (lab_build::lab_with(dist::binary(Arch::NATIVE))?, lab_build::end_to_end_tests(filters)?);
-    let boot = |kernel: Kernel, names: &[&str]| {
-        let names = Vec::from_iter(names.iter().map(ToString::to_string));
-        vm::command(&this, kernel.native(), &binaries, &tests, &names)?.run()
-    };
-    let (built, when_built) = mpsc::channel();
-    let build_and_boot = || {
-        // Moved in, so that a failure here ends the other side's wait.
-        let built = built;
-        dist::run(arches).and_then(|()| release::ensure())?;
-        // The other side may have failed and gone.
-        let _ = built.send(());
-        match (everything, full) {
-            (false, _) => Ok(()),
-            (true, false) => boot(Kernel::Bullseye, &vm::CORE),
-            (true, true) => Kernel::ALL.into_iter().try_for_each(|it| boot(it, &[])),
-        }
-    };
-    // The release build ends on one CPU, and a guest has only one, which leaves the other for these.
-    let beside = || {
-        let when_built = when_built;
-        yielding(static_checks)?;
-        // If the build has failed, that is the error to show.
-        let Ok(()) = when_built.recv() else { return Ok(()) };
-        bench::tiny(&binaries)?;
-        if full {
-            other_guests(&this, &binaries, &tests)
-        } else {
-            boot(Kernel::Bookworm, &vm::SMOKE)
-        }
-    };
-    side_by_side(build_and_boot, || if everything { beside() } else { Ok(()) })?;
-    step("Running the end-to-end tests");
-    // Tests mostly wait, so a few can share two cores. Many more would upset their time limits.
-    let end_to_end = |arguments: &[String]| {
-        privilege::lab_command_with(
-            &tests,
-            &binaries,
-            full.then(|| (lab::FULL_VARIABLE, "1".into())),
-        )?
-        // An error says where it arose, and its backtrace would push that out of a log's tail.
-        .env("RUST_LIB_BACKTRACE", "0")
-        .args(["--test-threads=3", "--show-output"])
-        .args(arguments)
-        .run()
-    };
-    match (full, everything) {
-        (false, _) => end_to_end(filters),
-        (true, true) => end_to_end(&[]).and_then(|()| end_to_end(&SLOW.map(String::from))),
-        (true, false) => end_to_end(&[filters, &["--include-ignored".into()]].concat()),
+    let build = || dist::run(arches).and_then(|()| release::ensure());
+    if !everything {
+        build()?;
+        step("Running the end-to-end tests");
+        return suite.end_to_end()?.args(filters).args(full.then_some("--include-ignored")).run();
     }
+    // The release build ends on one CPU, which leaves the other for these.
+    side_by_side(build, || yielding(static_checks))?;
+    jobs::conclude(&if full { suite.run_all() } else { suite.run_core() })
 }
 
 fn static_checks() -> Result<()> {
     lint::run().and_then(|()| check::unit_tests()).and_then(|()| bench::build_tiny())
 }
 
-/// Those with a kubelet, with systemd, and of another architecture.
-fn other_guests(this: &Path, binaries: &LabBinaries, tests: &Path) -> Result<()> {
-    kubelet::KERNELS.iter().try_for_each(|&it| kubelet::command(it, binaries, tests)?.run())?;
-    systemd::command(binaries, tests)?.run()?;
-    let mut others = Arch::ALL.into_iter().filter(|arch| !arch.is_native());
-    others
-        .try_for_each(|it| vm::command(this, Kernel::Bullseye.on(it), binaries, tests, &[])?.run())
+/// What has been built for the tests that need root.
+struct Suite {
+    /// xtask itself, which boots the guests.
+    this: PathBuf,
+    binaries: LabBinaries,
+    tests: PathBuf,
+    full: bool,
+}
+
+impl Suite {
+    fn run_core(&self) -> Vec<Finished> {
+        jobs::share(vec![
+            self.native("end-to-end", &[]),
+            self.guest(Kernel::Bullseye.native(), &vm::CORE),
+            self.guest(Kernel::Bookworm.native(), &vm::SMOKE),
+            self.benchmark(),
+        ])
+    }
+
+    fn run_all(&self) -> Vec<Finished> {
+        let (binaries, tests) = (&self.binaries, &self.tests);
+        let foreign = Arch::ALL.into_iter().filter(|it| !it.is_native());
+        let kernels = Kernel::ALL.map(Kernel::native).into_iter();
+        let guests = kernels.chain(foreign.map(|it| Kernel::Bullseye.on(it)));
+        let mut jobs = Vec::from_iter(guests.map(|it| self.guest(it, &[])));
+        jobs.extend([self.native("slow", &SLOW), self.native("end-to-end", &[])]);
+        jobs.extend(kubelet::KERNELS.map(|kernel| {
+            let command = move || Ok(vec![kubelet::command(kernel, binaries, tests)?]);
+            Job::new(format!("kubelet-{kernel}"), command)
+        }));
+        jobs.push(Job::new("systemd", || Ok(vec![systemd::command(binaries, tests)?])));
+        jobs.push(self.benchmark());
+        jobs::share(jobs)
+    }
+
+    fn guest(&self, build: kernel::Build, filters: &[&str]) -> Job<'_> {
+        let filters = Vec::from_iter(filters.iter().map(ToString::to_string));
+        Job::new(format!("linux-{}-{}", build.kernel, build.arch), move || {
+            Ok(vec![vm::command(&self.this, build, &self.binaries, &self.tests, &filters)?])
+        })
+    }
+
+    fn native(&self, name: &str, arguments: &'static [&str]) -> Job<'_> {
+        Job::new(name, move || {
+            let mut command = self.end_to_end()?;
+            command.args(arguments);
+            Ok(vec![command])
+        })
+    }
+
+    fn benchmark(&self) -> Job<'_> {
+        Job::new("benchmark", || bench::tiny(&self.binaries))
+    }
+
+    fn end_to_end(&self) -> Result<Command> {
+        let size = self.full.then(|| (lab::FULL_VARIABLE, "1".into()));
+        let mut command = privilege::lab_command_with(&self.tests, &self.binaries, size)?;
+        // An error says where it arose, and its backtrace would push that out of a log's tail.
+        command.env("RUST_LIB_BACKTRACE", "0");
+        // Tests mostly wait, so a few can share two cores. Many more would upset their time limits.
+        command.args(["--test-threads=3", "--show-output"]);
+        Ok(command)
+    }
 }

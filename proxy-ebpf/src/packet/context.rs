@@ -29,6 +29,8 @@ pub struct PacketContext {
     pub is_unwrapped: bool,
     /// The backend that its wrapper names or that its last flow had, or one with port 0.
     pub named: Backend,
+    /// When its last flow began the handshake that it goes on with, or 0.
+    pub began: u32,
     /// The node to wrap it for.
     pub node: Address,
     /// For a new flow: its backend, its set's `service_port`, and its [`Flow::kind`](proxy_common::Flow::kind).

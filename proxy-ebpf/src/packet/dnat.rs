@@ -2,8 +2,7 @@
 
 use aya_ebpf::bindings::__sk_buff;
 use proxy_common::{
-    Backend, Balance, Counter, Direction, Flow, FlowKey, Interface, Leg, NodeId, Outcome, Phase,
-    Run, Tuple,
+    Backend, Counter, Direction, Flow, FlowKey, Interface, Leg, Outcome, Phase, Tuple,
 };
 
 use super::{
@@ -14,7 +13,9 @@ use super::{
         table::{self, Claim},
     },
     context::{self, PacketContext},
-    dsr, forwarding, handshake, ports, refuse, report,
+    dsr, forwarding, handshake,
+    pick::{self, eligible, is_inside},
+    ports, refuse, report,
     skb::Skb,
     strays,
     wire::{ACK, FIN, RST, SYN},
@@ -22,9 +23,7 @@ use super::{
 use crate::{
     log::Event,
     maps::{self, SharedSet},
-    order,
-    select::{self, Client},
-    words,
+    order, select, words,
 };
 
 /// In seconds, how long a removed UDP backend is still heard.
@@ -39,18 +38,6 @@ fn clashes(ctx: &PacketContext) -> bool {
     })
 }
 
-/// Whether the client is one of this node's pods.
-#[inline(always)]
-fn is_inside(ctx: &PacketContext) -> bool {
-    ctx.interface.flags & (Interface::POD | Interface::NOT_LOCAL) == Interface::POD
-        && maps::settings().is_some_and(|it| it.is_pod(&ctx.packet.tuple.source))
-}
-
-#[inline(never)]
-fn eligible(set: SharedSet, ctx: &PacketContext) -> Run {
-    if is_inside(ctx) { set.eligible() } else { set.outside() }
-}
-
 /// Whether a request may follow its flow, which is ended if not. TCP and SCTP do whatever becomes of
 /// the Service, but for a SYN or INIT on a flow that is opening or closing. UDP does while its backend serves.
 #[inline(always)]
@@ -62,7 +49,7 @@ pub fn keeps(flow: Handle, ctx: &mut PacketContext) -> bool {
         flow.get().state.is_established()
     };
     let is_kept = match (flow.get().forwarding, ctx.packet.may_open_flow()) {
-        (_, false) => true,
+        (_, false) => dsr::keeps_midstream(flow),
         (way, true) if ctx.is_unwrapped && way != Flow::DSR_END => false,
         (Flow::WRAPPED, true) => dsr::keeps(flow, generation),
         (_, true) => {
@@ -147,6 +134,9 @@ pub fn new_flow(skb: Skb, ctx: &mut PacketContext) -> Result<Handle, Action> {
         (words::copy(&ctx.backend.address), ctx.backend.port);
     (flow.get().service_port, flow.get().generation) = (ctx.service_port, generation);
     (flow.get().first_try, flow.get().forwarding) = (ctx.first_try, ctx.forwarding);
+    if ctx.began != 0 {
+        (flow.get().state.opened, flow.get().state.phase) = (ctx.began, Phase::SYN_SENT);
+    }
     if ctx.forwarding == Flow::WRAPPED {
         flow.get().masquerade = words::copy(&ctx.node);
     }
@@ -229,7 +219,7 @@ fn choose(skb: Skb, ctx: &mut PacketContext, generation: u32) -> Option<Outcome>
     (ctx.kind, ctx.service_port) = (kind(set, ctx), set.service_port());
     let outcome = if !select::admits(set.sources(), &ctx.packet.tuple.source) {
         Outcome::OutsideSourceRanges
-    } else if pick_backend(set, ctx) {
+    } else if pick::backend(set, ctx) {
         forwarding::choose(skb, ctx);
         // A connection that came in by another node may end with its first packet here.
         let may_be_open = ctx.forwarding == Flow::WRAPPED;
@@ -257,32 +247,12 @@ fn cannot_open(ctx: &PacketContext) -> bool {
 #[inline(never)]
 fn kind(set: SharedSet, ctx: &PacketContext) -> u8 {
     let masquerades_all = maps::settings().is_some_and(|it| it.masquerade_all != 0);
-    match (is_inside(ctx), set.policy().local != 0) {
+    // A datagram whose flow had to change its way keeps its backend, which may be another node's.
+    let stays = ctx.named.port != 0 && ctx.packet.is_udp();
+    match (is_inside(ctx), set.policy().local != 0 && !stays) {
         (_, false) if masquerades_all => Flow::MASQUERADED,
         (true, _) => Flow::INSIDE,
         (false, false) => Flow::OUTSIDE,
         (false, true) => Flow::OUTSIDE_KEPT,
     }
-}
-
-/// Returns whether there is one.
-#[inline(never)]
-pub fn pick_backend(set: SharedSet, ctx: &mut PacketContext) -> bool {
-    let client = || Client::Address(ctx.packet.tuple.source, ctx.packet.tuple.source_port);
-    let eligible = if ctx.is_unwrapped { set.serving() } else { eligible(set, ctx) };
-    let named = if ctx.named.port != 0 { select::find(eligible, &ctx.named) } else { None };
-    let backend = if ctx.is_unwrapped {
-        named.filter(|backend| backend.node() == NodeId::HERE)
-    } else if named.is_some() {
-        named
-    } else if ctx.avoided.port != 0 && eligible.count > 1 {
-        select::other_than(eligible, &ctx.avoided)
-    } else {
-        // A wrapped flow may have to be opened again, and must then find the same backend.
-        let least = if set.is_dsr() { Balance::FlowHash } else { Balance::Random };
-        select::choose(set, eligible, set.balance().max(least as u8), client)
-    };
-    let Some(backend) = backend else { return false };
-    (ctx.backend, ctx.place) = (words::copy(backend).on(NodeId::UNSAID), backend.node());
-    true
 }

@@ -77,7 +77,7 @@ pub fn retried(handle: Handle, ctx: &PacketContext) -> Option<SharedSet> {
     saw(handle, if flow.has_timed_out == 0 { Event::TimedOut } else { Event::Repeated });
     flow.has_timed_out = 1;
     // Each move abandons an answer that may only be slow.
-    if flow.first_try == Flow::TRIED_OTHER {
+    if flow.first_try != 0 {
         return None;
     }
     SharedSet::of_packet(&ctx.packet.tuple)

@@ -8,7 +8,7 @@
 //! reply:    ingress: undo masquerade -> the stack -> egress: from the frontend
 //! ```
 //!
-//! On request, outside clients' packets pass by the stack instead: see [`direct`] and [`dsr`].
+//! On request, outside clients' packets bypass the stack instead: see [`direct`] and [`dsr`].
 
 mod action;
 mod cache;
@@ -24,6 +24,7 @@ mod handshake;
 mod header;
 mod legs;
 mod parse;
+mod pick;
 mod ports;
 mod prefilter;
 mod refuse;
@@ -178,7 +179,7 @@ fn report_loss(ctx: &mut PacketContext, outcome: Outcome) {
 #[inline(always)]
 fn ingress(skb: Skb, ctx: &mut PacketContext) -> Action {
     let is_transport = ctx.packet.content == Content::Transport;
-    (ctx.avoided.port, ctx.first_try) = (0, 0);
+    (ctx.avoided.port, ctx.first_try, ctx.began) = (0, 0, 0);
     let found = match index::find(&ctx.packet.tuple, Direction::Ingress, ctx.now) {
         Some((flow, leg)) if leg == Leg::Return || !is_transport || dnat::keeps(flow, ctx) => {
             Ok((flow, leg))

@@ -5,8 +5,9 @@ use proxy_common::NodeId;
 
 use super::{
     context::{self, PacketContext},
-    dnat, dsr,
+    dsr,
     parse::Content,
+    pick,
     skb::Skb,
 };
 use crate::{maps::SharedSet, words};
@@ -28,7 +29,7 @@ extern "C" fn socklb_pass_error_on(skb: *mut __sk_buff) -> u64 {
         && !ctx.is_unwrapped
         && ctx.interface.can_forward(ctx.device)
         && let Some(set) = SharedSet::of_packet(&ctx.packet.tuple).filter(|set| set.is_dsr())
-        && dnat::pick_backend(set, ctx)
+        && pick::backend(set, ctx)
         && ctx.place != NodeId::HERE
         && dsr::can_wrap(Skb::of_argument(skb), ctx)
     {

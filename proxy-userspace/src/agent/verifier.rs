@@ -12,7 +12,7 @@ use super::{
 };
 use crate::{
     cluster::events::{Event, Recorder, Regarding, Severity},
-    datapath::{DSR_UNVERIFIED, Datapath, HookState, TcReport, WriteError, canary},
+    datapath::{Datapath, HookState, TcReport, WriteError, canary},
     health::observations::{DatapathStatus, Failure},
     host::clock,
     plan::Plan,
@@ -38,7 +38,7 @@ struct Findings {
     canary: Option<Failure>,
     pins: Option<String>,
     dsr: Option<String>,
-    is_dsr_unverified: bool,
+    dsr_unverified: Option<String>,
 }
 
 /// What a round of checks has put right, that others must follow up.
@@ -69,11 +69,12 @@ impl Verifier {
                 raise(&self.events, shortage.reason, shortage.message.into());
             }
         }
-        let failures = datapath.dsr_failures();
+        let dsr = datapath.review_dsr(plan);
+        let failures = dsr.failure_warning();
         if let Some(message) = failures.clone().filter(|_| failures != self.found.dsr) {
             raise(&self.events, "DirectReturnFails", message);
         }
-        (self.found.dsr, self.found.is_dsr_unverified) = (failures, datapath.is_dsr_unverified());
+        (self.found.dsr, self.found.dsr_unverified) = (failures, dsr.unverified_warning());
         self.check_pins(datapath);
         if self.found.tables.is_none() {
             let damage = datapath.audit_step().err().map(|error| format!("{error:#}"));
@@ -230,7 +231,7 @@ impl Verifier {
             inherited: !synced && serves,
             warnings: (found.pins.iter().chain(&found.dsr).chain(&found.tc.warnings).cloned())
                 .chain(preceded)
-                .chain(found.is_dsr_unverified.then(|| DSR_UNVERIFIED.into()))
+                .chain(found.dsr_unverified.clone())
                 .chain(
                     self.shortages.iter().filter(|it| it.is_active()).map(|it| it.message.into()),
                 )

@@ -73,7 +73,7 @@ pub struct Run {
     #[arg(long, value_name = "MODE", value_parser = mode::<Balance>())]
     balance: Option<Balance>,
 
-    /// How outside clients reach backends on other nodes. direct and dsr pass by this node's firewall
+    /// How outside clients reach backends on other nodes. direct and dsr bypass this node's firewall
     #[arg(long, value_name = "MODE", default_value = "stack", value_parser = mode::<Forwarding>())]
     forwarding: Forwarding,
 

@@ -196,7 +196,7 @@ pub struct Service {
 }
 
 impl Service {
-    /// Its mode on a node that has this one. It may only step down, since the others pass by the
+    /// Its mode on a node that has this one. It may only step down, since the others bypass the
     /// node's firewall.
     pub fn forwarding_under(&self, node: Forwarding) -> Forwarding {
         self.forwarding.value().map_or(node, |wanted| wanted.min(node))

@@ -32,6 +32,7 @@ use super::{
     succession,
     tables::{
         backlog::Backlog,
+        trials::DsrFindings,
         writer::{Usage, WriteError},
     },
 };
@@ -386,15 +387,17 @@ impl Datapath {
         self.holding.instance().map(Instance::map_bytes).unwrap_or_default()
     }
 
-    /// Whether flows are wrapped, and nothing has yet shown whether their replies arrive.
-    pub fn is_dsr_unverified(&self) -> bool {
-        self.topology.modes.forwarding == Forwarding::Dsr
-            && self.holding.instance().is_some_and(|it| it.live.is_dsr_unverified())
-    }
-
-    pub fn dsr_failures(&self) -> Option<String> {
-        let is_dsr = self.topology.modes.forwarding == Forwarding::Dsr;
-        self.holding.instance().filter(|_| is_dsr)?.tables.node.peers.failures()
+    /// Also forgets what no longer matters.
+    pub fn review_dsr(&mut self, plan: &Plan) -> DsrFindings {
+        let (is_dsr, is_synced) =
+            (self.topology.modes.forwarding == Forwarding::Dsr, self.is_synced());
+        let Some(instance) = self.holding.instance_mut().filter(|_| is_dsr) else {
+            return DsrFindings::default();
+        };
+        if is_synced {
+            instance.tables.node.peers.prune_trials(plan);
+        }
+        instance.tables.node.peers.findings()
     }
 
     pub fn counter(&self, counter: Counter) -> Option<u64> {

@@ -9,7 +9,8 @@ use std::{
 
 use anyhow::{Context as _, Result, bail, ensure};
 use proxy_common::{
-    Counter, Flow, Frontend, Host, Interface, PodKey, PodRecord, ServiceOptions, State, Task,
+    Balance, Counter, Flow, Frontend, Host, Interface, PodKey, PodRecord, ServiceOptions, State,
+    Task,
 };
 use serde::Serialize;
 
@@ -34,6 +35,7 @@ use super::{
     instance::Instance,
     live::{HOST, PODS, TRAFFIC},
     socket_table::SocketTable,
+    tables::trials::DsrFindings,
     tables::writer::{Capacity, Usage},
 };
 use crate::{
@@ -117,16 +119,19 @@ impl Inspection {
         &self.instance.tables.node.service_options.written
     }
 
+    /// That of a [`Set::service`](proxy_common::Set::service).
+    pub fn balance(&self, service: u64) -> Balance {
+        let own =
+            self.service_options().get(&service).and_then(|it| Balance::from_code(it.balance));
+        own.unwrap_or(self.modes().balance)
+    }
+
     pub fn peers(&self) -> Peers {
         self.instance.tables.node.peers.written()
     }
 
-    pub fn is_dsr_unverified(&self) -> bool {
-        self.instance.live.is_dsr_unverified()
-    }
-
-    pub fn dsr_failures(&self) -> Option<String> {
-        self.instance.tables.node.peers.failures()
+    pub fn dsr_findings(&self) -> DsrFindings {
+        self.instance.tables.node.peers.findings()
     }
 
     pub fn has_node_ports(&self, address: IpAddr) -> bool {

@@ -78,6 +78,9 @@ impl Installer<'_> {
         let Loaded { mut instance, grace, log } =
             Instance::load(self.pins, number, needs, running)?;
         let mut keeper = Keeper::fill(&mut instance.tables, grace, plan, topology, generation)?;
+        if let Some(running) = running {
+            instance.tables.node.peers.trials.take_over(&running.tables.node.peers.trials);
+        }
         keeper.has_affinity = instance.live.maps.get(&live::AFFINITY).is_some();
         Ok(Owned { instance, keeper, log })
     }

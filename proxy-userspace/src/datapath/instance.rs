@@ -80,7 +80,8 @@ impl Instance {
             (specs::SUBNETS.name, 3 * topology::LIMIT as u32),
             (specs::DSR_NODES.name, peers),
             (specs::NODE_ADDRESSES.name, peers),
-            (specs::DSR_TRIALS.name, peers),
+            // One for each node, and as many for addresses that fail.
+            (specs::DSR_TRIALS.name, 2 * peers),
             (specs::HEALTH_PORTS.name, capacity.frontends.clamp(4096, u16::MAX.into())),
         ];
         sizes.extend((!affinity).then_some((live::AFFINITY.name, 1)));

@@ -90,8 +90,6 @@ pub const ALL: [&MapSpec; 26] = [
 /// Those that are large even when empty.
 pub const LARGE: [&MapSpec; 5] = [&AFFINITY, &BACKEND_STATS, &FRAGMENTS, &PEER_CACHE, &UDP_SOCKETS];
 
-pub const DSR_UNVERIFIED: &str = "flows are wrapped for other nodes, and only a TCP handshake can show that their replies reach clients; from outside, dial a TCP Service's load balancer address by this node";
-
 /// Removes the pins that a fresh datapath cannot use. aya would reuse them without a look.
 pub fn drop_unusable(pins: &PinDir) -> Result<()> {
     let directory = pins.live();
@@ -185,11 +183,6 @@ impl Live {
 
     pub fn counter(&self, counter: Counter) -> Option<u64> {
         total(self.counters.as_ref()?, counter as u32)
-    }
-
-    pub fn is_dsr_unverified(&self) -> bool {
-        let counters = [Counter::Wrapped, Counter::WrappedAnswered, Counter::WrappedUnanswered];
-        matches!(counters.map(|it| self.counter(it)), [Some(1..), Some(0), Some(0)])
     }
 }
 

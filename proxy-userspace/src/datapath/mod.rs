@@ -39,7 +39,7 @@ pub use self::{
     },
     handle::Datapath,
     inspection::{HookReading, Inspection},
-    live::{DSR_UNVERIFIED, UdpMaps},
+    live::UdpMaps,
     pod_table::PodTable,
     socket_table::SocketTable,
     stats_table::StatsTable,

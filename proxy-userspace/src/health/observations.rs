@@ -55,7 +55,7 @@ impl Modes {
         self.forwarding = (forwarding != Forwarding::Stack).then(|| {
             mode(
                 forwarding.as_str(),
-                "outside clients of other nodes' backends pass by netfilter here",
+                "outside clients of other nodes' backends bypass netfilter here",
             )
         });
     }

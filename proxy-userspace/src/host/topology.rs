@@ -308,7 +308,7 @@ impl Topology {
     pub fn peer_capacity(&self) -> u32 {
         let is_needed = self.modes.forwarding == Forwarding::Dsr
             || self.peers.as_ref().is_some_and(|peers| !peers.by_address.is_empty());
-        if is_needed { (Family::ALL.len() * Peers::MOST_NODES) as u32 } else { 1 }
+        if is_needed { Peers::CAPACITY as u32 } else { 1 }
     }
 }
 

@@ -50,11 +50,17 @@ pub struct Describer {
 }
 
 impl Describer {
+    /// Runs that differ only in naming their backends' nodes share one list.
+    fn addresses(&mut self, run: &Backends) -> Arc<[SocketAddr]> {
+        if let Some(known) = self.addresses.get(run) {
+            return known.clone();
+        }
+        let written = || run.iter().map(|it| it.socket_addr()).collect();
+        let list = self.addresses.entry(run.without_nodes()).or_insert_with(written).clone();
+        self.addresses.entry(run.clone()).or_insert(list).clone()
+    }
+
     pub fn leads(&mut self, target: &Target) -> Leads {
-        let mut addresses = |run: &Backends| {
-            let written = || run.iter().map(|it| it.socket_addr()).collect();
-            self.addresses.entry(run.clone()).or_insert_with(written).clone()
-        };
         let range = |[first, last]: &[proxy_common::Backend; 2]| {
             let host_bits = u128::from_be_bytes(first.address.octets)
                 ^ u128::from_be_bytes(last.address.octets);
@@ -70,8 +76,8 @@ impl Describer {
         };
         let ranges = || target.sources.as_chunks().0.iter().map(range).collect();
         Leads {
-            backends: addresses(&target.eligible),
-            outside_backends: addresses(&target.outside),
+            backends: self.addresses(&target.eligible),
+            outside_backends: self.addresses(&target.outside),
             source_ranges: self.ranges.entry(target.sources.clone()).or_insert_with(ranges).clone(),
             affinity_seconds: target.policy.affinity_seconds,
             served_somewhere: target.policy.served_somewhere != 0,

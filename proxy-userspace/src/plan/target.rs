@@ -50,6 +50,18 @@ impl Backends {
         self.0.as_ref().map(|list| list.digest)
     }
 
+    /// As the runs of a frontend with no direct server return have them.
+    pub fn without_nodes(&self) -> Self {
+        match self.has_nodes() {
+            true => self.iter().map(|backend| backend.on(NodeId::UNSAID)).collect(),
+            false => self.clone(),
+        }
+    }
+
+    fn has_nodes(&self) -> bool {
+        self.first().is_some_and(|backend| backend.node() != NodeId::UNSAID)
+    }
+
     /// `other` if it is equal, so that one copy is kept.
     pub(super) fn or_twin(self, other: &Self) -> Self {
         if self == *other { other.clone() } else { self }
@@ -101,7 +113,7 @@ impl Target {
 
     /// Whether outside clients' packets are wrapped for their backends' nodes.
     pub fn is_dsr(&self) -> bool {
-        self.outside.first().is_some_and(|backend| backend.node() != NodeId::UNSAID)
+        self.outside.has_nodes()
     }
 
     pub fn stored_at(&self, [sources, eligible, outside, serving]: [Run; 4]) -> Set {

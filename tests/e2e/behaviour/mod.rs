@@ -12,7 +12,7 @@ mod lifetimes;
 mod masquerade;
 mod pods;
 mod routing;
-mod scene;
+pub mod scene;
 mod settings;
 mod strays;
 mod udp;

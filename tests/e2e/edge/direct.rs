@@ -28,7 +28,7 @@ fn close_stack(lab: &Lab) -> Result<()> {
 }
 
 #[test]
-fn only_remote_backends_of_services_that_allow_it_pass_by_netfilter() -> Result<()> {
+fn only_remote_backends_of_services_that_allow_it_bypass_netfilter() -> Result<()> {
     networks().iter().try_for_each(|&pods| {
         in_lab_on(pods, |lab| {
             let remote = lab.api.balanced("remote", 1, Value::Null, &[B1, B2])?;
@@ -154,7 +154,7 @@ fn the_commands_show_it_and_open_connections_outlive_the_mode() -> Result<()> {
         await_metric(&agent, &decisions("direct"), |count| count == 1.0)?;
         let flows = socklb(lab, "flows lab/web", 0)?;
         assert_has(&flows, &["\npacket ", "\ndirect "]);
-        assert_has(&socklb(lab, "explain lab/web", 0)?, &["passes by this one's firewall"]);
+        assert_has(&socklb(lab, "explain lab/web", 0)?, &["bypasses this one's firewall"]);
         assert_has(&socklb(lab, "doctor", 0)?, &["every uplink allows it"]);
         let trace = traced(lab, "--count 1 --duration 20s", &|| open(lab, to).map(drop))?;
         assert_has(&trace, &["forwarded past the node's stack"]);

@@ -7,28 +7,13 @@ use lab::{
     Family, Lab,
     Place::{self, *},
     objects::{Endpoint, PORT},
-    patiently, throughout,
+    patiently,
     traffic::{self, PATIENCE},
 };
 use serde_json::{Value, json};
-use socket2::Type;
 
 use super::*;
-use crate::{
-    commands::{socklb, trace::traced},
-    fixture::*,
-    growth::await_metric,
-    packets::transfers::echo_megabytes,
-    routers::Ecmp,
-};
-
-const TRIED: &str = "socklb_backend_attempts_total{outcome=\"tried\",protocol=\"TCP\"}";
-const FAILS: &str = "direct server return by 172.30.0.12 fails";
-
-/// The network drops what `node` sends from the Services' addresses, as a cloud's source check does.
-fn check_sources(lab: &Lab, node: Place) -> Result<()> {
-    lab[Control].nft(&format!("table netdev sources {{\nchain {node} {{\ntype filter hook ingress device {node} priority 0\nip saddr 198.18.0.0/16 drop\nip6 saddr 2001:db8::/40 drop\n}}\n}}"))
-}
+use crate::{fixture::*, growth::await_metric, packets::transfers::echo_megabytes, routers::Ecmp};
 
 #[test]
 fn the_backend_sees_the_client_and_its_own_node_answers() -> Result<()> {
@@ -198,89 +183,6 @@ fn the_mode_is_rolled_out_and_back_under_traffic() -> Result<()> {
             }
         }
         Ok(streams.iter().try_for_each(traffic::echo)?)
-    })
-}
-
-#[test]
-fn a_network_that_drops_the_replies_is_reported_and_worked_around() -> Result<()> {
-    in_lab(|lab| {
-        let web = lab.api.balanced("web", 1, Value::Null, &[B1])?;
-        let (agents, to) = (start_dsr(lab, &Place::NODES, &[])?, web.balancer(Family::V4));
-        assert_has(&socklb(lab, "doctor", 0)?, &["no TCP client has yet completed a wrapped"]);
-        let socket = traffic::connect_udp(&lab[Outside], to, PATIENCE)?;
-        traffic::ask_connected(&socket, to)?;
-        let unverified = "only a TCP handshake can show";
-        assert_has(&socklb(lab, "doctor", 0)?, &[unverified]);
-        patiently("a warning", || has(&socklb(lab, "status", 0)?, unverified))?;
-        let trace = traced(lab, "--count 1 --duration 20s", &|| open(lab, to).map(drop))?;
-        assert_has(&trace, &["wrapped for the backend's node"]);
-        let _open = open(lab, to)?;
-        assert_has(&socklb(lab, "flows", 0)?, &["\ndsr ", "established  wrapped for 172.30.0.12"]);
-        assert_has(&socklb(lab, "explain lab/web", 0)?, &["gets it wrapped and answers itself"]);
-        assert_has(&socklb(lab, "doctor", 0)?, &["clients have heard other nodes' replies"]);
-
-        // To node-a, a client that never completes its handshake must not look like a dead backend.
-        let tried = || agents[0].metric(TRIED);
-        let before =
-            await_metric(&agents[0], TRIED, |count| count == 2.0).and_then(|()| tried())?;
-        lab[Outside].nft("table inet deaf {\nchain in {\ntype filter hook input priority 0\ntcp sport 80 drop\n}\n}")?;
-        assert!(traffic::connect_tcp(&lab[Outside], to, PATIENCE / 20).is_err());
-        lab[Outside].nft("delete table inet deaf")?;
-        throughout("the attempts", seconds(2), || {
-            ensure!(tried()? == before, "it was counted");
-            Ok(())
-        })?;
-
-        check_sources(lab, NodeB)?;
-        // Each waits a second for its next SYN, and none fails.
-        for _ in 0..3 {
-            assert_eq!(open(lab, to)?.1.client.ip(), NodeA.address(Family::V4));
-        }
-        await_event(lab, "DirectReturnFails", FAILS)?;
-        for (command, code) in [("status", 0), ("doctor", 0), ("explain lab/web", 5)] {
-            assert_has(&socklb(lab, command, code)?, &[FAILS]);
-        }
-        // One client may only be denied by a policy, so it takes another to suspend the node.
-        let wrapped = agents[0].metric(&decisions("wrapped"))?;
-        let other = SocketAddr::new(Family::V4.underlay(101), 0);
-        lab[Outside].ip(&format!("addr add {}/24 dev eth0", other.ip()))?;
-        traffic::greeting(&traffic::connect_from(&lab[Outside], other, to, Type::STREAM)?.into())?;
-        traffic::ask_connected(&socket, to)?;
-        is_seen_as(lab, to, NodeA)?;
-        await_metric(&agents[0], &decisions("wrapped_unanswered"), |count| count == 4.0)?;
-        assert_eq!(agents[0].metric(&decisions("wrapped"))?, wrapped + 1.0);
-
-        lab[Control].nft("delete table netdev sources")?;
-        annotate(&web, "socklb/forwarding", "direct")?;
-        patiently("the annotation", || is_seen_as(lab, web.balancer(Family::V6), NodeA))?;
-        annotate(&web, "socklb/forwarding", "dsr")?;
-        if sized([0, 0, 1]) == 1 {
-            patiently("the next trial", || is_seen_as(lab, to, Outside))?;
-        }
-        Ok(())
-    })
-}
-
-#[test]
-fn nodes_may_talk_by_a_closed_interface_and_a_narrow_link_between_them_is_reported() -> Result<()> {
-    in_lab(|lab| {
-        let web = lab.api.balanced("web", 1, Value::Null, &[B1])?;
-        let to = web.balancer(Family::V4);
-        lab[NodeB].ip("link add public type veth peer name far\naddr add 192.0.2.1/24 dev public\nlink set public up")?;
-        let _agents = [
-            lab.start_agent(NodeA, &[DSR])?,
-            lab.start_agent(NodeB, &[DSR, "--interfaces=public"])?,
-        ];
-        Place::NODES.into_iter().try_for_each(|node| await_unwrapping(lab, node, 2))?;
-        is_seen_as(lab, to, Outside)?;
-
-        lab.add_third_node()?;
-        let [node, router] = [NodeB, NodeC].map(|it| it.address(Family::V4));
-        lab[NodeC].ip(&format!("route add {node} dev eth0 mtu lock 1300"))?;
-        lab[NodeA].ip(&format!("route add {node} via {router}"))?;
-        traffic::connect_udp(&lab[Outside], to, PATIENCE)?.send(&[0; 1400])?;
-        await_event(lab, "DirectReturnFails", FAILS)?;
-        is_seen_as(lab, to, NodeA)
     })
 }
 

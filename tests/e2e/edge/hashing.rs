@@ -73,6 +73,9 @@ fn every_node_picks_alike_and_only_a_backends_own_clients_move() -> Result<()> {
                 Ok(())
             })?;
         }
+        let (top, _) =
+            dialling(&lab[A1], web.frontend(Family::V4), |_| socklb(lab, "top --once", 0))?;
+        assert_has(&top, &["source-hash keeps each client with one"]);
         annotate(&web, "socklb/balance", "maglev")?;
         await_event(lab, "InvalidAnnotation", "write random or flow-hash or source-hash")?;
         await_backends(lab, &web, &[A1, A2, B2])

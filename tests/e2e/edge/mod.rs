@@ -1,7 +1,9 @@
 //! socklb as an edge load balancer: hashing, direct forwarding and direct server return.
 
+mod changes;
 mod direct;
 mod dsr;
+mod fallback;
 mod hashing;
 mod wrappers;
 
@@ -34,6 +36,11 @@ fn annotate(service: &Service, name: &str, value: &str) -> Result<()> {
 
 fn decisions(outcome: &str) -> String {
     format!("socklb_datapath_decisions_total{{outcome=\"{outcome}\"}}")
+}
+
+/// The network drops what `node` sends from the Services' addresses, as a cloud's source check does.
+fn check_sources(lab: &Lab, node: Place) -> Result<()> {
+    lab[Control].nft(&format!("table netdev sources {{\nchain {node} {{\ntype filter hook ingress device {node} priority 0\nip saddr 198.18.0.0/16 drop\nip6 saddr 2001:db8::/40 drop\n}}\n}}"))
 }
 
 /// From outside.

@@ -5,6 +5,7 @@
 //! IP, from node to node | UDP | Wrapper | the client's packet
 //! ```
 
+mod fallback;
 mod tail;
 mod trials;
 mod unwrap;
@@ -12,7 +13,8 @@ mod wrap;
 mod wrapper;
 
 pub use self::{
-    trials::{can_wrap, judge_retry, keeps, see_error, was_answered},
+    fallback::{can_wrap, judge_retry, keeps, keeps_midstream, recall, was_answered},
+    trials::see_error,
     unwrap::{may_leave, meet},
     wrap::send,
     wrapper::may_be_wrapped,

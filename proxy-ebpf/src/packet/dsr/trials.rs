@@ -1,73 +1,66 @@
-//! Which flows are wrapped, and whether that works.
-//!
-//! No reply comes by this node, so all it hears is the client: an ACK, or the SYN again. A repeated
-//! SYN goes to the same backend unwrapped. If that is answered the backend is sound, and its node
-//! gets a strike.
+//! What has been seen of direct server return by each node, and whether it is suspended.
 
-use aya_ebpf::bindings::{BPF_ANY, BPF_NOEXIST};
-use proxy_common::{
-    Address, ClientHash, Counter, DsrTrials, Flow, Forwarding, Interface, NodeId, Phase, Tuple,
-};
+use aya_ebpf::bindings::BPF_NOEXIST;
+use proxy_common::{Address, DsrTrials, Forwarding, Interface, NodeId, TrialKey};
 
-use super::wrap;
 use crate::{
-    maps::{self, SharedSet},
-    order,
+    maps,
     packet::{
-        conntrack::slot::{Handle, backend_of},
         context::{self, PacketContext},
-        handshake,
         parse::Unreachable,
-        skb::Skb,
     },
-    select, words,
+    words,
 };
 
+/// With no `frontend`, the whole node's.
 #[inline(always)]
-fn trials(node: &Address) -> Option<&'static mut DsrTrials> {
+fn key(node: &Address, frontend: Option<&Address>) -> TrialKey {
+    TrialKey { node: words::copy(node), frontend: frontend.map_or(Address::ANY_V6, words::copy) }
+}
+
+// These three are not inlined, to keep the keys off their callers' stacks.
+
+#[inline(never)]
+pub fn find(node: &Address, frontend: Option<&Address>) -> Option<&'static mut DsrTrials> {
     // SAFETY: the memory stays valid even if the entry is removed, and any bytes are valid.
-    maps::dsr_trials.get_ptr_mut(node).map(|trials| unsafe { &mut *trials })
+    maps::dsr_trials.get_ptr_mut(key(node, frontend)).map(|trials| unsafe { &mut *trials })
 }
 
-/// Whether a new flow is to be wrapped. Sets `ctx.node` if so.
+#[inline(never)]
+fn add(node: &Address, frontend: Option<&Address>) -> bool {
+    maps::dsr_trials.insert(key(node, frontend), DsrTrials::default(), BPF_NOEXIST.into()).is_ok()
+}
+
+#[inline(never)]
+fn remove(node: &Address, frontend: &Address) -> bool {
+    maps::dsr_trials.remove(key(node, Some(frontend))).is_ok()
+}
+
 #[inline(always)]
-pub fn can_wrap(skb: Skb, ctx: &mut PacketContext) -> bool {
-    if ctx.place == NodeId::UNSAID || ctx.first_try != 0 {
-        return false;
+pub fn find_or_add(node: &Address, frontend: Option<&Address>) -> Option<&'static mut DsrTrials> {
+    let found = find(node, frontend);
+    if found.is_some() {
+        return found;
     }
-    let Some(node) = maps::dsr_address(ctx.place, &ctx.backend.address) else { return false };
-    ctx.node = words::copy(node);
-    // A connection that is already open can go on in no other way.
-    if let Some(trials) = trials(&ctx.node).filter(|it| it.is_suspended())
-        && ctx.packet.may_open_flow()
-    {
-        if ctx.packet.is_udp() || ctx.now.wrapping_sub(trials.tried) < DsrTrials::INTERVAL {
-            return false;
-        }
-        trials.tried = ctx.now;
+    // It also fails if another CPU has just made the entry.
+    add(node, frontend);
+    find(node, frontend)
+}
+
+/// Whether the packet may open or go on with a flow that is wrapped for `ctx.node`.
+#[inline(always)]
+pub fn allow() -> bool {
+    socklb_allow_wrapping() != 0
+}
+
+/// A client of `frontend` has heard `node`.
+#[inline(always)]
+pub fn pass(node: &Address, frontend: &Address) {
+    if let Some(trials) = find_or_add(node, None) {
+        trials.hear();
     }
-    wrap::address(ctx) && {
-        skb.route_from(ctx.device, &ctx.related, &mut ctx.route);
-        ctx.can_follow_route()
-    }
-}
-
-/// Whether a SYN or a datagram may follow its wrapped flow. If not, `ctx` may name the next one's backend.
-#[inline(always)]
-pub fn keeps(flow: Handle, generation: u32) -> bool {
-    socklb_keeps_wrapped(flow.argument(), generation.into()) != 0
-}
-
-#[inline(always)]
-pub fn was_answered(flow: Handle) {
-    socklb_was_answered(flow.argument());
-}
-
-/// For any flow that has just been tracked.
-#[inline(always)]
-pub fn judge_retry(flow: Handle) {
-    if flow.get().first_try == Flow::TRIED_WRAPPED && flow.get().state.is_established() {
-        socklb_strike(flow.argument());
+    if find(node, Some(frontend)).is_some() {
+        remove(node, frontend);
     }
 }
 
@@ -82,25 +75,25 @@ pub fn see_error(ctx: &PacketContext) {
     }
 }
 
-/// The node that its backend's packets would be wrapped for now.
-#[inline(always)]
-fn node_of(flow: &Flow, dialled: &Tuple) -> Option<&'static Address> {
-    let found = select::find(SharedSet::of_packet(dialled)?.serving(), &backend_of(flow))?;
-    maps::dsr_address(found.node(), &flow.backend)
-}
-
 // These are global functions, so that each is verified once.
 
 #[unsafe(no_mangle)]
 #[inline(never)]
-extern "C" fn socklb_was_answered(id: u64) -> u64 {
-    let Some(flow) = Handle::of_argument(id) else { return 0 };
-    maps::count(Counter::WrappedAnswered);
-    if trials(&flow.get().masquerade).is_some() {
-        let _ = maps::dsr_trials.remove(flow.get().masquerade);
+extern "C" fn socklb_allow_wrapping() -> u64 {
+    let Some(ctx) = context::current() else { return 0 };
+    let Some(node) = find_or_add(&ctx.node, None) else { return 1 };
+    let own = find(&ctx.node, Some(&ctx.packet.tuple.destination));
+    let suspended = if node.is_suspended() { Some(&mut *node) } else { own };
+    if let Some(trials) = suspended.filter(|it| it.is_suspended()) {
+        if ctx.packet.is_udp() || ctx.now.wrapping_sub(trials.tried) < DsrTrials::INTERVAL {
+            return 0;
+        }
+        trials.tried = ctx.now;
     }
-    handshake::completed(flow);
-    0
+    if ctx.packet.is_udp() && node.datagram != ctx.now {
+        node.datagram = ctx.now;
+    }
+    1
 }
 
 /// A wrapper was too big for a link between the nodes, or was refused. No handshake shows the first.
@@ -113,47 +106,9 @@ extern "C" fn socklb_see_wrapper_error() -> u64 {
         && !ctx.interface.has(Interface::POD)
         && maps::node_at(own) == Some(NodeId::HERE)
         && maps::node_at(node).is_some()
+        && let Some(trials) = find_or_add(node, None)
     {
-        let _ = maps::dsr_trials.insert(node, DsrTrials::refuted(ctx.now), BPF_ANY.into());
-    }
-    0
-}
-
-#[unsafe(no_mangle)]
-#[inline(never)]
-extern "C" fn socklb_keeps_wrapped(id: u64, generation: u64) -> u64 {
-    let (Some(flow), Some(ctx)) = (Handle::of_argument(id), context::current()) else { return 0 };
-    let (flow, generation) = (flow.get(), generation as u32);
-    if flow.state.phase.is_closed() {
-        return 0;
-    }
-    // Clients wait a second, so a SYN in the same second is a duplicate.
-    if flow.state.phase == Phase::SYN_SENT && flow.state.opened != ctx.now {
-        ctx.first_try = Flow::TRIED_WRAPPED;
-    } else if !trials(&flow.masquerade).is_some_and(|it| it.is_suspended())
-        && (flow.generation == generation
-            || node_of(flow, order::after(&ctx.packet.tuple, generation))
-                .is_some_and(|node| *node == flow.masquerade))
-    {
-        flow.generation = generation;
-        return 1;
-    }
-    ctx.named = backend_of(flow);
-    0
-}
-
-#[unsafe(no_mangle)]
-#[inline(never)]
-extern "C" fn socklb_strike(id: u64) -> u64 {
-    let (Some(flow), Some(ctx)) = (Handle::of_argument(id), context::current()) else { return 0 };
-    flow.get().first_try = 0;
-    maps::count(Counter::WrappedUnanswered);
-    ctx.related = flow.get().dialled();
-    let Some(node) = node_of(flow.get(), &ctx.related) else { return 0 };
-    // It fails if the entry is there.
-    let _ = maps::dsr_trials.insert(node, DsrTrials::default(), BPF_NOEXIST.into());
-    if let Some(trials) = trials(node) {
-        trials.strike(ClientHash::of_source(&flow.get().client).0 as u32, ctx.now);
+        trials.refute(ctx.now);
     }
     0
 }

@@ -3,7 +3,7 @@
 use std::{cell::LazyCell, collections::BTreeSet, net::SocketAddr};
 
 use anyhow::Result;
-use proxy_common::{Backend, BackendKey, Forwarding};
+use proxy_common::{Address, Backend, BackendKey, Forwarding};
 
 use super::story::Story;
 use crate::{
@@ -62,7 +62,8 @@ pub fn obstacles(
                 .map(move |it| BackendKey::behind(&held.frontend, &backend(it)))
         });
     let exposed = Vec::from_iter(BTreeSet::from_iter(exposed));
-    let frontends = stories.iter().flat_map(|story| &story.held).map(|held| held.frontend);
+    let held = || stories.iter().flat_map(|story| &story.held);
+    let frontends = held().map(|it| it.frontend);
     let served =
         Served::new(frontends, exposed.iter().map(|key| (key.socket_addr(), key.protocol)));
     let network = Network::read()?;
@@ -71,8 +72,10 @@ pub fn obstacles(
     if exposed.is_empty() {
         return Ok(problems);
     }
-    let modes = Vec::from_iter(stories.iter().flat_map(|it| &it.held).map(|it| it.forwarding));
-    problems.extend(datapath.dsr_failures().filter(|_| modes.contains(&Forwarding::Dsr)));
+    let modes = Vec::from_iter(held().map(|it| it.forwarding));
+    let is_own = |address: &Address| held().any(|it| it.frontend.address == *address);
+    let failures = datapath.dsr_findings().concerning(is_own).failure_warning();
+    problems.extend(failures.filter(|_| modes.contains(&Forwarding::Dsr)));
     let local = LazyCell::new(local_endpoints);
     let uses_stack = modes.contains(&Forwarding::Stack)
         || datapath.modes().stack_bound_uplinks(&network).is_some();

@@ -187,11 +187,13 @@ pub fn fates(held: Option<&Held>, setting: Setting) -> [String; 3] {
         };
         let is_wrapped = place == AT_UPLINK && leads.direct_server_return;
         let hash = match (balance, place == IN_SOCKET) {
-            (Balance::Random, _) if is_wrapped => ", by a hash of its address and port",
-            (Balance::Random, _) | (Balance::FlowHash, true) => "",
-            (Balance::FlowHash, false) => ", by a hash of its address and port",
-            (Balance::SourceHash, false) => ", by a hash of its address",
+            (Balance::Random, _) if !is_wrapped => "",
+            (Balance::FlowHash, true) => "",
+            (Balance::Random | Balance::FlowHash, _) if leads.affinity_seconds == 0 => {
+                ", by a hash of its address and port"
+            }
             (Balance::SourceHash, true) => ", by a hash of its network namespace",
+            _ => ", by a hash of its address",
         };
         (!backends.is_empty())
             .then(|| format!("balanced {place} over {}{hash}{affinity}", some_of(backends, 4)))
@@ -223,7 +225,7 @@ pub fn fates(held: Option<&Held>, setting: Setting) -> [String; 3] {
         _ if leads.outside_backends.is_empty() => "",
         Forwarding::Stack => "",
         Forwarding::Direct => {
-            "; to another node it passes by this one's firewall, where its devices allow"
+            "; to another node it bypasses this one's firewall, where its devices allow"
         }
         Forwarding::Dsr => {
             "; another node gets it wrapped and answers itself, if that runs dsr too"

@@ -74,11 +74,13 @@ impl Top {
             let traffic = meter.read(pin_dir, self.interval)?;
             let length = std::mem::replace(&mut began, Instant::now()).elapsed();
             let report = names.agent.ask::<AgentReport>(&Query::Report);
+            // An install may have replaced the tables.
+            let datapath = Inspection::require(pin_dir)?;
             let reading = Reading {
                 traffic,
                 length,
-                // An install may have replaced the tables.
-                targets: Inspection::require(pin_dir)?.targets()?,
+                targets: datapath.targets()?,
+                datapath,
                 outliers: report.map(|report| report.outliers),
             };
             let sample = Sample::new(&reading, &selection, &mut names);

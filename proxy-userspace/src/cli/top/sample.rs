@@ -7,13 +7,13 @@ use std::{
     time::Duration,
 };
 
-use proxy_common::{Backend, BackendKey, Frontend, Protocol, Set};
+use proxy_common::{Backend, BackendKey, Balance, Frontend, Protocol, Set};
 use serde::Serialize;
 
 use super::rates::{Counts, Rates, is_uneven};
 use crate::{
     cluster::facts::Name,
-    datapath::TrafficSample,
+    datapath::{Inspection, TrafficSample},
     outliers::{OutlierReport, Standing},
     plan::{Target, service_key},
     survey::{names::Names, selection::Selection},
@@ -22,6 +22,7 @@ use crate::{
 pub struct Reading {
     pub traffic: TrafficSample,
     pub length: Duration,
+    pub datapath: Inspection,
     pub targets: BTreeMap<Frontend, Target>,
     /// Or why the agent does not say.
     pub outliers: Result<Vec<OutlierReport>, String>,
@@ -87,16 +88,22 @@ impl Port<'_> {
         backends.filter_map(key).collect()
     }
 
-    fn unevenness(&self) -> Option<String> {
+    fn unevenness(&self, balance: Balance) -> Option<String> {
         let (_, first) = self.frontends.first().filter(|_| !self.backends.is_empty())?;
         let count = |key| self.backends.get(key).map_or(0, |counts| counts.connections);
         let counts = Vec::from_iter(self.members().iter().map(count));
         let most = counts.iter().max().filter(|_| is_uneven(&counts))?;
-        let differs = |it: &Target| it.eligible != first.eligible || it.outside != first.eligible;
+        let differs = |it: &Target| {
+            it.eligible != first.eligible || it.outside.without_nodes() != first.eligible
+        };
         let cause = if first.policy.affinity_seconds != 0 {
             "ClientIP affinity keeps each client with one"
+        } else if balance == Balance::SourceHash {
+            "source-hash keeps each client with one"
         } else if self.frontends.iter().any(|(_, target)| differs(target)) {
             "a Local traffic policy keeps some clients to this node's"
+        } else if self.frontends.iter().any(|(_, target)| target.is_dsr()) {
+            "under dsr, this node's also count the clients that other nodes send here"
         } else if self.frontends.iter().any(|(frontend, _)| frontend.is_udp()) {
             "each UDP socket stays with one"
         } else {
@@ -129,7 +136,7 @@ impl Service<'_> {
             && self.ports.values().any(has_end)
     }
 
-    fn row(&self, service: Option<String>, over: Duration) -> ServiceRow {
+    fn row(&self, service: Option<String>, balance: Balance, over: Duration) -> ServiceRow {
         let count = |state| self.outliers.values().filter(|it| it.state == state).count();
         let frontends = self.ports.values().flat_map(|port| &port.frontends);
         ServiceRow {
@@ -141,7 +148,7 @@ impl Service<'_> {
             rates: Rates { counts: self.ports.values().map(Port::total).sum(), over },
             ejected: count(Standing::Ejected),
             failing: count(Standing::Failing),
-            uneven: self.ports.values().find_map(Port::unevenness),
+            uneven: self.ports.values().find_map(|port| port.unevenness(balance)),
         }
     }
 
@@ -220,7 +227,7 @@ impl Sample {
             only.map(|(key, service)| service.backends(*key, over, names)).unwrap_or_default();
         let asked = selection.service.as_ref().map(|(name, _)| name.to_string());
         let row = |(key, service): (&u64, &Service<'_>)| {
-            service.row(names.service(*key).or(asked.clone()), over)
+            service.row(names.service(*key).or(asked.clone()), reading.datapath.balance(*key), over)
         };
         let mut services = Vec::from_iter(all.iter().map(row));
         services.sort_by_key(|row| {

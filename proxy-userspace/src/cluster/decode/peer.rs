@@ -20,10 +20,15 @@ pub const CONDITION: &str = "ServiceProxyUnavailable";
 /// writes its own over it, so the claim cannot outlast a rollback.
 pub const UNWRAPS: &str = "VerifiedDsr";
 
+const MOST_OTHERS: usize = 16;
+
 /// Any Node, as direct server return needs it.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Peer {
+    /// The primary ones.
     pub addresses: Vec<IpAddr>,
+    /// Its further InternalIPs, one of which open connections may have had for the primary.
+    pub others: Vec<IpAddr>,
     /// It says that it takes wrapped packets.
     pub unwraps: bool,
 }
@@ -72,11 +77,13 @@ impl Watched for Peer {
 
     fn decode(object: Encoded<'_>, _: &str) -> Result<(Identity, Option<Self>), String> {
         let RawNode { metadata, status } = object.parse()?;
-        let addresses = status.addresses.iter();
+        let all = status.addresses.iter();
+        let all = all.filter_map(|it| Some((&*it.r#type.0, lenient_ip(&it.address.0)?)));
+        let addresses = primary_addresses(all.clone());
+        let others = all.filter(|(kind, it)| *kind == "InternalIP" && !addresses.contains(it));
         let peer = Self {
-            addresses: primary_addresses(
-                addresses.filter_map(|it| Some((&*it.r#type.0, lenient_ip(&it.address.0)?))),
-            ),
+            others: others.map(|(_, address)| address).take(MOST_OTHERS).collect(),
+            addresses,
             unwraps: (status.conditions.iter())
                 .any(|it| it.r#type.0 == CONDITION && it.reason.0 == UNWRAPS),
         };

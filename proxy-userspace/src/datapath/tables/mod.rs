@@ -16,6 +16,7 @@ mod prefilter;
 mod shape_tests;
 mod slots;
 pub mod specs;
+pub mod trials;
 pub mod writer;
 #[cfg(test)]
 mod writer_tests;

@@ -1,23 +1,28 @@
-//! The tables of direct server return: the cluster's nodes, and those with which it fails.
+//! The tables of direct server return: the cluster's nodes, and what has been seen of them.
 
-use std::net::IpAddr;
+use std::cell::LazyCell;
 
 use anyhow::Result;
-use proxy_common::{Address, DsrTrials, NodeId, NodeKey};
+use foldhash::HashSet;
+use proxy_common::{Address, NodeId, NodeKey};
 
-use super::{mirror::Mirror, specs, writer::WriteError};
+use super::{
+    mirror::Mirror,
+    specs,
+    trials::{DsrFindings, Trials},
+    writer::WriteError,
+};
 use crate::{
     cluster::peers::Peers,
-    datapath::bpf::{
-        batch::Batched as _,
-        map::{Hash, Maps},
-    },
+    datapath::bpf::map::{Hash, Maps},
+    host::clock,
+    plan::Plan,
 };
 
 pub struct PeerTables {
     unwrapping: Mirror<Hash<NodeKey, Address>>,
     by_address: Mirror<Hash<Address, NodeId>>,
-    trials: Option<Hash<Address, DsrTrials>>,
+    pub trials: Trials,
 }
 
 impl PeerTables {
@@ -25,7 +30,7 @@ impl PeerTables {
         Ok(Self {
             unwrapping: Mirror::new(maps, &specs::DSR_NODES)?,
             by_address: Mirror::new(maps, &specs::NODE_ADDRESSES)?,
-            trials: maps.optional(&specs::DSR_TRIALS)?,
+            trials: Trials::new(maps)?,
         })
     }
 
@@ -45,23 +50,21 @@ impl PeerTables {
         self.unwrapping.write(peers.unwrapping.clone()).map(|()| true)
     }
 
-    /// A warning about the nodes whose wrapped connections fail.
-    pub fn failures(&self) -> Option<String> {
-        let is_in_use = !self.unwrapping.written.is_empty();
-        let trials: Vec<_> = self.trials.as_ref().filter(|_| is_in_use)?.entries().ok()?;
-        let failing = trials.iter().filter(|(node, trials)| {
-            trials.is_failing() && self.unwrapping.written.values().any(|it| it == node)
+    pub fn findings(&self) -> DsrFindings {
+        let unwrapping = LazyCell::new(|| HashSet::from_iter(self.unwrapping.written.values()));
+        self.trials.findings(|node| unwrapping.contains(node), clock::monotonic_seconds())
+    }
+
+    /// Forgets the trials of nodes that have gone, and of addresses that are no longer wrapped for.
+    pub fn prune_trials(&mut self, plan: &Plan) {
+        let wrapped = LazyCell::new(|| {
+            let wrapped = plan.targets().filter(|(_, target)| target.is_dsr());
+            HashSet::from_iter(wrapped.map(|(frontend, _)| frontend.address))
         });
-        let mut nodes = Vec::<IpAddr>::from_iter(failing.take(8).map(|(node, _)| node.ip()));
-        nodes.sort();
-        let nodes = Vec::from_iter(nodes.iter().map(ToString::to_string));
-        (!nodes.is_empty()).then(|| {
-            format!(
-                "direct server return by {} fails, so clients are served by direct, and backends see this node's address; let nodes send from the Services' addresses, let them reach each other on UDP port {} with their routes' whole MTU, and have NetworkPolicy admit the clients",
-                nodes.join(", "),
-                proxy_common::Forwarding::DSR_PORT
-            )
-        })
+        self.trials.retain(|key| {
+            self.by_address.written.contains_key(&key.node)
+                && (key.is_whole_node() || wrapped.contains(&key.frontend))
+        });
     }
 
     pub fn audit(&self) -> Result<()> {

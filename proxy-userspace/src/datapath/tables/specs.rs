@@ -6,7 +6,7 @@ use aya::maps::{
 };
 use proxy_common::{
     Address, Backend, DsrTrials, Frontend, HealthPort, Interface, NatSettings, NodeId, NodeKey,
-    ServiceOptions, Set, State, SubnetKey,
+    ServiceOptions, Set, State, SubnetKey, TrialKey,
 };
 
 use crate::datapath::bpf::map::MapSpec;
@@ -33,9 +33,9 @@ pub const SERVICE_OPTIONS: MapSpec =
 pub const DSR_NODES: MapSpec = MapSpec::new::<NodeKey, Address>("dsr_nodes", "dsr_nodes", Hash);
 pub const NODE_ADDRESSES: MapSpec =
     MapSpec::new::<Address, NodeId>("node_addresses", "node_addresses", Hash);
-/// The programs write it. What they have found is forgotten at an install.
+/// The programs write it.
 pub const DSR_TRIALS: MapSpec =
-    MapSpec::new::<Address, DsrTrials>("dsr_trials", "dsr_trials", Hash);
+    MapSpec::new::<TrialKey, DsrTrials>("dsr_trials", "dsr_trials", Hash);
 
 pub const ALL: [&MapSpec; 17] = [
     &FRONTENDS,
