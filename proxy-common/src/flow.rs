@@ -2,7 +2,11 @@
 
 use zerocopy::{FromBytes, Immutable, IntoBytes, transmute};
 
-use crate::{address::Address, connection::Connection, tables::Frontend};
+use crate::{
+    address::Address,
+    connection::{Connection, Phase},
+    tables::Frontend,
+};
 
 /// Which of an interface's two TC hooks a packet is at.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
@@ -186,6 +190,16 @@ impl Flow {
     #[inline(always)]
     pub fn is_open(&self, now: u32) -> bool {
         self.protocol != 0 && self.state.expires > now
+    }
+
+    /// Whether an expired flow is left in its slot until that is needed. A wrapped one's backend may
+    /// still be sending, and the client's next packet must then find it again.
+    #[inline(always)]
+    pub fn lingers(&self, now: u32) -> bool {
+        const SECONDS: u32 = 3600;
+        self.forwarding == Self::WRAPPED
+            && self.state.phase != Phase::CLOSE
+            && now.wrapping_sub(self.state.expires) < SECONDS
     }
 
     /// Whether a new flow may have its slot. A foreign flow that kept its port works without one.

@@ -106,6 +106,8 @@ fn a_flow_is_neither_kept_past_its_end_nor_lost_while_its_backend_sends() -> Res
             ensure!(socklb(lab, "flows", 0)?.matches("wrapped for").count() == 1);
             Ok(())
         })?;
+        // Past the next sweep of the flow table.
+        thread::sleep(seconds(3));
         let _again = traffic::connect_from(&lab[Outside], from, to, Type::STREAM)?;
         new.accept().context("a port that is used again keeps its terminating backend")?;
         listening.send(b"?")?;

@@ -158,7 +158,7 @@ extern "C" fn socklb_visit(id: u64, task: u64, now: u64) -> u64 {
     }
     let expires = words::load(&flow.get().state.expires);
     if expires <= now {
-        if task != Task::Count as u64 {
+        if task != Task::Count as u64 && !flow.get().lingers(now) {
             flow.retire(expires);
         }
         return 0;
