@@ -267,6 +267,12 @@ impl Connection {
         self.client.last == sequence
     }
 
+    /// Whether a client's segment with this `sequence` is of this connection, and not of a later one.
+    #[inline(always)]
+    pub fn is_continued_by(&self, sequence: u32) -> bool {
+        is_near(sequence, self.client.sent)
+    }
+
     /// Whether a client that has `acknowledged` this answers the SYN-ACK that came by here.
     #[inline(always)]
     pub fn is_own_handshake(&self, acknowledged: u32) -> bool {

@@ -1,5 +1,7 @@
 //! The per-CPU scratch space that a packet's steps share.
 
+use core::{cell::UnsafeCell, marker::PhantomPinned};
+
 use aya_ebpf::{btf_maps::PerCpuArray, macros::btf_map};
 use proxy_common::{Address, Backend, Interface, NodeId, Segment, Tuple};
 
@@ -53,6 +55,9 @@ pub struct PacketContext {
     pub refusals: Budget,
     pub cache: Cache,
     pub tails: Tails,
+    /// Global functions write to it through [`current`] while their callers hold a reference. With
+    /// this field, the compiler does not take a reference for the only way to it.
+    _aliased: UnsafeCell<PhantomPinned>,
 }
 
 impl PacketContext {

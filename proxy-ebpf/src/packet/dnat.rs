@@ -52,6 +52,12 @@ pub fn keeps(flow: Handle, ctx: &mut PacketContext) -> bool {
         (_, false) => dsr::keeps_midstream(flow),
         (way, true) if ctx.is_unwrapped && way != Flow::DSR_END => false,
         (Flow::WRAPPED, true) => dsr::keeps(flow, generation),
+        (Flow::DIRECT, true)
+            if !is_settled && ctx.packet.is_udp() && forwarding::is_barred(flow.get()) =>
+        {
+            ctx.named = backend_of(flow.get());
+            false
+        }
         (_, true) => {
             is_settled
                 || (!moves_on(flow, ctx)
@@ -106,7 +112,8 @@ fn revalidate(flow: &mut Flow, dialled: &Tuple, ctx: &PacketContext, generation:
     };
     let backends = if is_udp { set.serving() } else { eligible(set, ctx) };
     let is_there = select::contains(backends, &backend_of(flow));
-    if is_there {
+    // One that has to change its way does so at its next request.
+    if is_there && !forwarding::is_barred(flow) {
         flow.generation = generation;
     }
     is_there
@@ -115,6 +122,9 @@ fn revalidate(flow: &mut Flow, dialled: &Tuple, ctx: &PacketContext, generation:
 /// Opens a flow, or else says what becomes of the packet.
 #[inline(always)]
 pub fn new_flow(skb: Skb, ctx: &mut PacketContext) -> Result<Handle, Action> {
+    if let Some(flow) = dsr::revive(ctx) {
+        return Ok(flow);
+    }
     // Read first: a flow that raced a change is then checked again.
     let generation = maps::generation();
     match choose(skb, ctx, generation) {

@@ -1,5 +1,5 @@
 //! Which way a new flow takes to its backend. It keeps that for life, since conntrack must see all
-//! of a connection or none of it.
+//! of a connection or none of it. For another way, UDP gets another flow.
 
 use aya_ebpf::bindings::__sk_buff;
 use proxy_common::{Counter, Flow, Forwarding, NodeId, Outcome};
@@ -15,10 +15,25 @@ use crate::{maps, words};
 /// For a new flow that has its backend.
 #[inline(always)]
 pub fn choose(skb: Skb, ctx: &PacketContext) {
-    let is_plain = maps::settings().is_none_or(|it| it.forwarding == Forwarding::Stack as u8);
-    if !is_plain || ctx.is_unwrapped {
+    if !is_node_by_stack() || ctx.is_unwrapped {
         socklb_choose_way(skb.argument());
     }
+}
+
+/// Whether it bypasses the stack, though its node or its Service no longer allows that.
+#[inline(never)]
+pub fn is_barred(flow: &Flow) -> bool {
+    flow.forwarding == Flow::DIRECT && (is_node_by_stack() || is_by_stack(flow.service_port))
+}
+
+#[inline(always)]
+fn is_node_by_stack() -> bool {
+    maps::settings().is_none_or(|it| it.forwarding == Forwarding::Stack as u8)
+}
+
+#[inline(always)]
+fn is_by_stack(service_port: u64) -> bool {
+    maps::options(service_port).is_some_and(|it| it.by_stack != 0)
 }
 
 /// What `trace` says of it.
@@ -62,7 +77,7 @@ extern "C" fn socklb_choose_way(skb: *mut __sk_buff) -> u64 {
     }
     if !matches!(ctx.kind, Flow::OUTSIDE | Flow::MASQUERADED)
         || !ctx.interface.can_forward(ctx.device)
-        || maps::options(ctx.service_port).is_some_and(|it| it.by_stack != 0)
+        || is_by_stack(ctx.service_port)
     {
         return 0;
     }

@@ -99,7 +99,7 @@ fn begin(skb: Skb, direction: Direction) -> Option<&'static mut PacketContext> {
         return None;
     }
     ctx.now = ctx.cache.seconds();
-    (ctx.device, ctx.redirect) = (skb.interface(), 0);
+    (ctx.device, ctx.redirect, ctx.route.class) = (skb.interface(), 0, ctx.packet.ip.class);
     if is_ingress {
         (ctx.is_final, ctx.is_unwrapped, ctx.named.port) = (false, false, 0);
     }

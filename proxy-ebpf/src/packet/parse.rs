@@ -54,6 +54,8 @@ pub struct Ip {
     pub fragment_id: u32,
     pub protocol: u8,
     pub fragment: Fragment,
+    /// IPv4's type of service, or IPv6's traffic class.
+    pub class: u8,
     /// IPv4's word of time to live, protocol and checksum, as on the wire. IPv6 has only the first.
     pub checked: u32,
 }
@@ -295,8 +297,8 @@ fn ipv4(header: Ipv4, skb: Skb, ip: &mut Ip) -> Option<()> {
     ip.payload = ip.start + u32::from(header.version_and_words & 0xf) * 4;
     ip.end = end(skb, ip.start, u16::from_be(header.length));
     (ip.protocol, ip.fragment_id) = (header.protocol, header.id.into());
-    let [_, _, checked, _, _]: [u32; 5] = transmute!(header);
-    ip.checked = checked;
+    let [first, _, checked, _, _]: [u32; 5] = transmute!(header);
+    (ip.class, ip.checked) = (first.to_ne_bytes()[1], checked);
     let fragment = u16::from_be(header.fragment);
     ip.fragment = fragment_kind(fragment & OFFSET, fragment & MORE);
     Some(())
@@ -314,6 +316,7 @@ fn ipv6(header: Ipv6, skb: Skb, ip: &mut Ip) -> Option<()> {
     ip.payload = ip.start + len::<Ipv6>();
     ip.end = end(skb, ip.payload, u16::from_be(header.payload_length));
     (ip.protocol, ip.fragment) = (header.next, Fragment::Whole);
+    ip.class = (u32::from_be(header.version_and_flow) >> 20) as u8;
     ip.checked = u32::from_ne_bytes([header.hops, 0, 0, 0]);
     Some(())
 }

@@ -2,7 +2,7 @@
 
 use proxy_common::{Backend, Balance, Flow, Interface, NodeId, Run};
 
-use super::{context::PacketContext, dsr};
+use super::context::PacketContext;
 use crate::{
     maps::{self, SharedSet},
     select::{self, Client},
@@ -25,9 +25,6 @@ pub fn eligible(set: SharedSet, ctx: &PacketContext) -> Run {
 #[inline(never)]
 pub fn backend(set: SharedSet, ctx: &mut PacketContext) -> bool {
     let is_dsr = set.is_dsr();
-    if is_dsr && ctx.named.port == 0 && !ctx.packet.is_opening {
-        dsr::recall();
-    }
     let is_found = (ctx.named.port != 0 && as_named(set, ctx))
         || (!ctx.is_unwrapped && anew(set, ctx, is_dsr));
     // `serving` has nodes in any Service that others may still wrap for.

@@ -16,6 +16,7 @@ use super::{action::Action, skb::Skb, wire};
 
 const AF_INET: u8 = 2;
 const AF_INET6: u8 = 10;
+const ECN: u8 = 0b11;
 
 #[repr(C)]
 pub struct Route {
@@ -23,6 +24,8 @@ pub struct Route {
     pub device: u32,
     /// The length of a packet that the next lookup is to find room for, or 0.
     length: u32,
+    /// The packet's traffic class, which routing rules may match.
+    pub class: u8,
     pub next_hop: Address,
 }
 
@@ -84,7 +87,7 @@ impl Skb {
     fn look_up(self, device: u32, flags: u32, tuple: &Tuple, route: &mut Route) {
         let (source, destination): ([u32; 4], [u32; 4]) =
             (transmute!(tuple.source), transmute!(tuple.destination));
-        let is_v4 = tuple.source.is_v4();
+        let (is_v4, class) = (tuple.source.is_v4(), route.class & !ECN);
         // SAFETY: the struct is all integers, and the helper takes it with its size.
         unsafe {
             let mut room = MaybeUninit::<[u64; size_of::<bpf_fib_lookup>() / 8]>::uninit();
@@ -97,11 +100,12 @@ impl Skb {
             (query.l4_protocol, query.sport, query.dport) =
                 (tuple.protocol as u8, tuple.source_port.to_be(), tuple.destination_port.to_be());
             if is_v4 {
-                query.family = AF_INET;
+                (query.family, query.__bindgen_anon_2.tos) = (AF_INET, class);
                 (query.__bindgen_anon_3.ipv4_src, query.__bindgen_anon_4.ipv4_dst) =
                     (source[3], destination[3]);
             } else {
-                query.family = AF_INET6;
+                (query.family, query.__bindgen_anon_2.flowinfo) =
+                    (AF_INET6, (u32::from(class) << 20).to_be());
                 (query.__bindgen_anon_3.ipv6_src, query.__bindgen_anon_4.ipv6_dst) =
                     (source, destination);
             }

@@ -98,7 +98,8 @@ impl DatapathTask {
         let mut plan = Plan::new(limit)
             .allowing_external_ips(settings.external_ip_ranges.clone())
             .with_forwarding(forwarding);
-        let had_peers = datapath.topology().peers.iter().any(|it| !it.by_address.is_empty());
+        let peers = datapath.topology().peers.as_deref().cloned().unwrap_or_default();
+        let had_peers = !peers.by_address.is_empty();
         let unwraps_until = (had_peers && forwarding != Forwarding::Dsr).then(|| {
             plan.set_unwraps(true);
             Instant::now() + UNWRAPPING_GRACE
@@ -106,7 +107,7 @@ impl DatapathTask {
         let mut task = Self {
             reconciler: Reconciler::new(plan),
             verifier: Verifier::new(VerifierMetrics::new(metrics.clone()), events.clone()),
-            node: NodeView::new(network, &settings.source),
+            node: NodeView::new(network, &settings.source, peers),
             metrics: SyncMetrics::new(metrics.clone(), limit),
             shared,
             arrivals,
@@ -209,6 +210,9 @@ impl DatapathTask {
         self.datapath.renew_ejections();
         if self.unwraps_until.take_if(|until| *until < Instant::now()).is_some() {
             self.reconciler.stop_unwrapping();
+        }
+        if self.node.expire_peers() {
+            self.update_topology(Instant::now());
         }
         let plan = self.reconciler.plan();
         if self.verifier.check_all(&mut self.datapath, plan).cgroup_hooks {

@@ -6,6 +6,7 @@
 mod answers;
 mod cluster_task;
 mod datapath_task;
+mod departures;
 mod exit;
 mod failed_start;
 mod files_task;

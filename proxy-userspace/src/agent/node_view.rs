@@ -1,11 +1,12 @@
 //! What the agent knows of its node, and the topology that follows from it.
 
-use std::{net::IpAddr, sync::Arc};
+use std::{net::IpAddr, sync::Arc, time::Instant};
 
 use ipnet::IpNet;
 use tracing::{info, warn};
 
 use super::{
+    departures::Departures,
     messages::NodeAddresses,
     settings::{Settings, Source},
     socket_lb::SocketLb,
@@ -33,18 +34,20 @@ pub struct NodeView {
     service_ranges: Option<Vec<IpNet>>,
     /// Likewise, and always but for direct server return.
     peers: Option<Arc<Peers>>,
+    departures: Departures,
     socket_lb: Option<Mode>,
     pods_are_cut_off: bool,
 }
 
 impl NodeView {
-    pub fn new(network: Network, source: &Source) -> Self {
+    pub fn new(network: Network, source: &Source, inherited: Peers) -> Self {
         Self {
             network,
             listing_error: None,
             addresses: None,
             service_ranges: matches!(source, Source::Files(_)).then(Vec::new),
             peers: None,
+            departures: Departures::new(inherited),
             socket_lb: None,
             pods_are_cut_off: false,
         }
@@ -68,8 +71,18 @@ impl NodeView {
     }
 
     /// Returns whether the topology may have changed.
-    pub fn set_peers(&mut self, peers: Peers) -> bool {
-        self.peers.replace(peers.into()) != self.peers
+    pub fn set_peers(&mut self, listed: Peers) -> bool {
+        self.departures.follow(listed, Instant::now());
+        self.update_peers()
+    }
+
+    /// Returns whether the topology may have changed.
+    pub fn expire_peers(&mut self) -> bool {
+        self.departures.expire(Instant::now()) && self.update_peers()
+    }
+
+    fn update_peers(&mut self) -> bool {
+        self.peers.replace(self.departures.peers().into()) != self.peers
     }
 
     pub fn network(&self) -> &Network {

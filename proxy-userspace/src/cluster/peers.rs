@@ -4,16 +4,10 @@ use std::{
     collections::{BTreeMap, HashMap},
     convert::Infallible,
     sync::Arc,
-    time::Duration,
 };
 
-use futures_util::future::OptionFuture;
 use kube::Client;
 use proxy_common::{Address, Family, NodeId, NodeKey};
-use tokio::{
-    sync::watch,
-    time::{Instant, sleep_until},
-};
 
 use super::{
     decode::Peer,
@@ -66,52 +60,16 @@ impl Peers {
     }
 
     /// As far as there is room.
-    fn trust(&mut self, address: Address, node: NodeId) {
+    pub fn trust(&mut self, address: Address, node: NodeId) {
         if self.by_address.len() < Self::CAPACITY {
             self.by_address.entry(address).or_insert(node);
         }
     }
 }
 
-/// The addresses that have left the Nodes, and that open connections may still be wrapped by.
-#[derive(Default)]
-struct Departures {
-    /// As the Nodes last had them.
-    listed: Peers,
-    departed: HashMap<Address, (NodeId, Instant)>,
-}
-
-impl Departures {
-    /// Long enough for a node to be drained. The address may then go to another machine.
-    const GRACE: Duration = Duration::from_secs(300);
-
-    fn follow(&mut self, listed: Peers, now: Instant) {
-        let before = self.listed.by_address.iter();
-        self.departed.extend(before.map(|(&address, &node)| (address, (node, now + Self::GRACE))));
-        self.departed.retain(|address, _| !listed.by_address.contains_key(address));
-        self.listed = listed;
-    }
-
-    fn next_lapse(&self) -> Option<Instant> {
-        self.departed.values().map(|&(_, until)| until).min()
-    }
-
-    fn peers(&mut self, now: Instant) -> Peers {
-        self.departed.retain(|_, (_, until)| *until > now);
-        let mut peers = self.listed.clone();
-        for (&address, &(node, _)) in &self.departed {
-            peers.trust(address, node);
-            if node == NodeId::HERE {
-                peers.unwrapping.entry(NodeKey::new(node, &address)).or_insert(address);
-            }
-        }
-        peers
-    }
-}
-
 /// Delivers them all whenever one changes in a way that matters. Health does not depend on it.
 pub async fn follow(client: &Client, own_name: &str, deliver: impl Fn(Peers)) -> Infallible {
-    let (mut known, (lists, mut listed)) = (BTreeMap::new(), watch::channel(Peers::default()));
+    let mut known = BTreeMap::new();
     let usable = |object| if let Decoded::Usable(peer) = object { Some(peer) } else { None };
     let report = |event: WatchEvent<Peer>| {
         match event {
@@ -129,23 +87,9 @@ pub async fn follow(client: &Client, own_name: &str, deliver: impl Fn(Peers)) ->
                 return;
             }
         }
-        lists.send_replace(Peers::new(&known, own_name));
+        deliver(Peers::new(&known, own_name));
     };
-    let mut departures = Departures::default();
-    let delivering = async {
-        loop {
-            let lapse = departures.next_lapse().map(sleep_until);
-            tokio::select! {
-                Ok(()) = listed.changed() => departures.follow(listed.borrow().clone(), Instant::now()),
-                Some(()) = OptionFuture::from(lapse) => {}
-            }
-            deliver(departures.peers(Instant::now()));
-        }
-    };
-    tokio::select! {
-        never = Watch::new(client.clone(), own_name, FirstList::Current, report).run() => never,
-        never = delivering => never,
-    }
+    Watch::new(client.clone(), own_name, FirstList::Current, report).run().await
 }
 
 #[cfg(test)]
@@ -175,26 +119,5 @@ mod tests {
         let mut unwrapping = Vec::from_iter(peers.unwrapping.values().map(|it| it.octets[15]));
         unwrapping.sort();
         assert_eq!((unwrapping, peers.by_address.len()), (vec![1, 2], 5));
-    }
-
-    #[test]
-    fn a_deleted_node_is_trusted_for_a_while_and_wraps_no_new_flow() {
-        let node = |name, host| {
-            let addresses = vec![[10, 0, 0, host].into()];
-            (Name::new("", name), Arc::new(Peer { addresses, others: Vec::new(), unwraps: true }))
-        };
-        let (mut departures, now) = (Departures::default(), Instant::now());
-        departures.follow(Peers::new(&[node("own", 1), node("other", 2)].into(), "own"), now);
-        // A later change does not prolong it.
-        for at in [now, now + Departures::GRACE / 2] {
-            departures.follow(Peers::new(&[node("other", 2)].into(), "own"), at);
-            let peers = departures.peers(at);
-            let wrapping = Vec::from_iter(peers.unwrapping.keys().map(|key| key.node));
-            assert_eq!((wrapping, peers.by_address.len()), (vec![NodeId::HERE], 2));
-        }
-        assert_eq!(departures.next_lapse(), Some(now + Departures::GRACE));
-        let peers = departures.peers(now + Departures::GRACE);
-        assert_eq!((peers.unwrapping.len(), peers.by_address.len()), (0, 1));
-        assert_eq!(departures.next_lapse(), None);
     }
 }

@@ -21,7 +21,7 @@ const OWN_PORT: u16 = 7000;
 fn open_flows_outlive_changes_to_their_service_and_their_nodes() -> Result<()> {
     in_lab(|lab| {
         let web = lab.api.balanced("web", 1, Value::Null, &[B1])?;
-        let (_agents, to) = (start_dsr(lab, &Place::NODES, &[])?, web.balancer(Family::V4));
+        let (mut agents, to) = (start_dsr(lab, &Place::NODES, &[])?, web.balancer(Family::V4));
         let (stream, socket) =
             (open(lab, to)?.0, traffic::connect_udp(&lab[Outside], to, PATIENCE)?);
         let go_on_as = |seen: Place| {
@@ -71,7 +71,9 @@ fn open_flows_outlive_changes_to_their_service_and_their_nodes() -> Result<()> {
                 .with_context(|| format!("without {node}'s Node"))?;
             is_seen_as(lab, to, NodeA)?;
         }
-        Ok(())
+        agents[1].kill();
+        agents[1] = lab.start_agent(NodeB, &[DSR])?;
+        lab::throughout("the flows", seconds(1), || go_on_as(NodeA)).context("a restart")
     })
 }
 
@@ -84,7 +86,7 @@ fn a_flow_is_neither_kept_past_its_end_nor_lost_while_its_backend_sends() -> Res
         lab[NodeA].sh("cd /proc/sys/net/netfilter; for it in tcp_timeout_time_wait udp_timeout; do echo 2 >nf_conntrack_$it; done")?;
         let (_agents, to) = (start_dsr(lab, &Place::NODES, &[])?, web.balancer(Family::V4));
         let (old, new) =
-            (traffic::listen(&lab[B1], OWN_PORT)?, traffic::listen(&lab[B2], OWN_PORT)?);
+            (traffic::listen(&lab[B1], OWN_PORT)?, traffic::listen(&lab[A1], OWN_PORT)?);
         let server: UdpSocket = traffic::udp_socket(&lab[B1], to, PATIENCE)?;
         SockRef::from(&server).bind(&SocketAddr::new(B1.address(Family::V4), OWN_PORT).into())?;
 
@@ -100,7 +102,8 @@ fn a_flow_is_neither_kept_past_its_end_nor_lost_while_its_backend_sends() -> Res
         listening.send(b"?")?;
         server.recv(&mut [0])?;
 
-        set(&[terminating(B1), B2.into()])?;
+        // On another node, since node-b's own flows would override a wrong choice among its pods.
+        set(&[terminating(B1), A1.into()])?;
         patiently("the rollout, and the expiry of two flows", || {
             ensure!(!socklb(lab, "services", 0)?.contains(&B1.address(Family::V4).to_string()));
             ensure!(socklb(lab, "flows", 0)?.matches("wrapped for").count() == 1);
@@ -112,6 +115,12 @@ fn a_flow_is_neither_kept_past_its_end_nor_lost_while_its_backend_sends() -> Res
         new.accept().context("a port that is used again keeps its terminating backend")?;
         listening.send(b"?")?;
         server.recv(&mut [0]).context("a quiet UDP client has lost its backend")?;
+        // As under kube-proxy, an open connection outlives its endpoint.
+        set(&[A1.into()])?;
+        patiently("the removal", || {
+            ensure!(!socklb(lab, "explain lab/web", 0)?.contains("terminating"));
+            Ok(())
+        })?;
         let sending = thread::spawn(move || answering.write_all(&vec![0; 1 << 20]));
         assert_eq!(half_closed.read_to_end(&mut Vec::new())?, 1 << 20);
         Ok(sending.join().expect("the server panicked")?)

@@ -10,7 +10,7 @@ use lab::{
     traffic::{self, PATIENCE},
 };
 use serde_json::Value;
-use socket2::{Domain, Type};
+use socket2::{Domain, SockRef, Type};
 
 use super::{DIRECT, annotate, decisions, echo_datagram, networks, open};
 use crate::{
@@ -61,8 +61,16 @@ fn only_remote_backends_of_services_that_allow_it_bypass_netfilter() -> Result<(
             is_stopped(local.balancer(Family::V4))?;
 
             let (stream, _) = open(lab, remote.balancer(Family::V6))?;
+            let to = remote.balancer(Family::V4);
+            let socket = traffic::connect_udp(&lab[Outside], to, PATIENCE)?;
+            let first = traffic::ask_connected(&socket, to)?.place;
             annotate(&remote, "socklb/forwarding", "stack")?;
             patiently("the annotation", || is_stopped(remote.balancer(Family::V6)))?;
+            socket.set_read_timeout(Some(SILENCE))?;
+            ensure!(traffic::ask_connected(&socket, to).is_err(), "a UDP flow keeps its way");
+            lab[NodeA].nft("delete table inet closed")?;
+            socket.set_read_timeout(Some(PATIENCE))?;
+            assert_eq!(traffic::ask_connected(&socket, to)?.place, first);
             Ok(traffic::echo(&stream)?)
         })
         .with_context(|| format!("on {pods:?}"))
@@ -131,6 +139,17 @@ fn hops_are_counted_and_neighbours_and_routes_are_followed() -> Result<()> {
             );
             node.ip(&format!("route del unreachable {pod}"))?;
             all_goes_on().context("once the route is back")?;
+
+            node.sh(&format!(
+                "ip {} rule add tos 0x10 to {pod} prohibit",
+                family.pick("-4", "-6")
+            ))?;
+            all_goes_on().context("beside a rule for another class")?;
+            match family {
+                Family::V4 => SockRef::from(&socket).set_tos_v4(0x10)?,
+                Family::V6 => SockRef::from(&socket).set_tclass_v6(0x10)?,
+            }
+            ensure!(traffic::ask_connected(&socket, to).is_err(), "a rule on the class is ignored");
         }
         Ok(())
     })

@@ -5,17 +5,14 @@
 //! The client's ACK shows whose answer it has heard. If that is the second's, the backend is sound
 //! and the wrapped way gets a strike. If it is the first's, the flow is wrapped again.
 
-use proxy_common::{Address, ClientHash, Counter, Direction, Flow, NodeId, Phase, Run};
+use proxy_common::{Address, ClientHash, Counter, Flow, NodeId, Phase, Run};
 
 use super::{trials, wrap};
 use crate::{
     maps::{self, SharedSet},
     order,
     packet::{
-        conntrack::{
-            index,
-            slot::{Handle, backend_of},
-        },
+        conntrack::slot::{Handle, backend_of},
         context::{self, PacketContext},
         handshake,
         skb::Skb,
@@ -49,13 +46,6 @@ pub fn keeps(flow: Handle, generation: u32) -> bool {
 #[inline(always)]
 pub fn keeps_midstream(flow: Handle) -> bool {
     flow.get().first_try != Flow::TRIED_WRAPPED || socklb_keeps_unwrapped(flow.argument()) != 0
-}
-
-/// Names the backend of a wrapped flow that has expired, while its slot has not been needed. That
-/// backend may have been sending all along.
-#[inline(always)]
-pub fn recall() {
-    socklb_recall_wrapped();
 }
 
 #[inline(always)]
@@ -147,20 +137,6 @@ extern "C" fn socklb_keeps_unwrapped(id: u64) -> u64 {
         return 1;
     }
     (ctx.named, ctx.began) = (backend_of(flow), flow.state.opened);
-    0
-}
-
-#[unsafe(no_mangle)]
-#[inline(never)]
-extern "C" fn socklb_recall_wrapped() -> u64 {
-    let Some(ctx) = context::current() else { return 0 };
-    let key = ctx.packet.tuple.key(Direction::Ingress);
-    if let Some(flow) = index::owner(&key)
-        && flow.get().forwarding == Flow::WRAPPED
-        && flow.has_key(&key)
-    {
-        ctx.named = backend_of(flow.get());
-    }
     0
 }
 

@@ -5,6 +5,7 @@
 //! IP, from node to node | UDP | Wrapper | the client's packet
 //! ```
 
+mod expired;
 mod fallback;
 mod tail;
 mod trials;
@@ -13,7 +14,8 @@ mod wrap;
 mod wrapper;
 
 pub use self::{
-    fallback::{can_wrap, judge_retry, keeps, keeps_midstream, recall, was_answered},
+    expired::revive,
+    fallback::{can_wrap, judge_retry, keeps, keeps_midstream, was_answered},
     trials::see_error,
     unwrap::{may_leave, meet},
     wrap::send,

@@ -52,10 +52,10 @@ impl Keeper {
         backlog: &mut Backlog,
     ) -> Result<(), WriteError> {
         // First, so that a new Service's first client is served as its annotations ask.
-        let options = match backlog.has_node() {
-            true => tables.node.service_options.write(plan.service_options()),
-            false => Ok(()),
-        };
+        let wanted = backlog.has_node().then(|| plan.service_options());
+        let changed = wanted.filter(|wanted| *wanted != tables.node.service_options.written);
+        let has_new_options = changed.is_some();
+        let options = changed.map_or(Ok(()), |wanted| tables.node.service_options.write(wanted));
         let must_wait = |frontend: &Frontend, _: &mut _| {
             !self.has_affinity
                 && plan.target(frontend).is_some_and(|it| it.policy.affinity_seconds != 0)
@@ -64,7 +64,8 @@ impl Keeper {
         let before = backlog.frontends();
         let mut written =
             self.writer.write(&mut Writable { tables, grace: &mut self.grace }, plan, backlog);
-        if backlog.frontends() < before {
+        // A UDP flow looks at its backend and its way again in each generation.
+        if backlog.frontends() < before || has_new_options {
             tables.commit(tables.generation() + 1);
         }
         self.grace.hasten();
