@@ -156,22 +156,30 @@ fn floor(run: Run, wanted: &SocketAddress) -> Option<&'static SocketAddress> {
     maps::backend(Run { offset, ..run }, 0)
 }
 
-/// A binary search. Global, so that it is verified once.
+// These are global functions, so that each is verified once.
+
+/// A binary search.
 #[unsafe(no_mangle)]
 #[inline(never)]
-extern "C" fn socklb_search(run: u64, high: u64, low: u64, port: u64) -> u64 {
+extern "C" fn socklb_search(mut run: u64, high: u64, low: u64, port: u64) -> u64 {
+    for _ in 0..Run::SEARCH_STEPS {
+        let Run { count: 2.., .. } = transmute!(run) else { break };
+        run = socklb_halve(run, high, low, port);
+    }
+    let Run { offset, .. } = transmute!(run);
+    offset.into()
+}
+
+#[unsafe(no_mangle)]
+#[inline(never)]
+extern "C" fn socklb_halve(run: u64, high: u64, low: u64, port: u64) -> u64 {
     let wanted = SocketAddress::new(transmute!([high, low]), port as u16);
     let mut run: Run = transmute!(run);
-    // The count shrinks alike on both branches, so the verifier can merge them.
-    for _ in 0..Run::SEARCH_STEPS {
-        let half = run.count / 2;
-        let Some(middle) = maps::backend(run, half).filter(|_| half > 0) else { break };
-        if *middle <= wanted {
-            run.offset = run.offset.wrapping_add(half);
-        }
-        run.count -= half;
+    let half = run.count / 2;
+    if maps::backend(run, half).is_some_and(|middle| *middle <= wanted) {
+        run.offset = run.offset.wrapping_add(half);
     }
-    run.offset.into()
+    transmute!(Run { count: run.count - half, ..run })
 }
 
 /// The highest bid in the client's window, as [`ClientHash::pick`] finds it.

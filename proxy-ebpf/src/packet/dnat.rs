@@ -122,9 +122,6 @@ fn revalidate(flow: &mut Flow, dialled: &Tuple, ctx: &PacketContext, generation:
 /// Opens a flow, or else says what becomes of the packet.
 #[inline(always)]
 pub fn new_flow(skb: Skb, ctx: &mut PacketContext) -> Result<Handle, Action> {
-    if let Some(flow) = dsr::revive(ctx) {
-        return Ok(flow);
-    }
     // Read first: a flow that raced a change is then checked again.
     let generation = maps::generation();
     match choose(skb, ctx, generation) {

@@ -180,7 +180,11 @@ fn report_loss(ctx: &mut PacketContext, outcome: Outcome) {
 fn ingress(skb: Skb, ctx: &mut PacketContext) -> Action {
     let is_transport = ctx.packet.content == Content::Transport;
     (ctx.avoided.port, ctx.first_try, ctx.began) = (0, 0, 0);
-    let found = match index::find(&ctx.packet.tuple, Direction::Ingress, ctx.now) {
+    let mut known = index::find(&ctx.packet.tuple, Direction::Ingress, ctx.now);
+    if known.is_none() && dsr::revive() {
+        known = index::find(&ctx.packet.tuple, Direction::Ingress, ctx.now);
+    }
+    let found = match known {
         Some((flow, leg)) if leg == Leg::Return || !is_transport || dnat::keeps(flow, ctx) => {
             Ok((flow, leg))
         }

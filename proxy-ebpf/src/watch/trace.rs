@@ -61,9 +61,10 @@ fn is_wanted(filter: &Tracer, decision: &Decision) -> bool {
     }
     let Some(TraceSubject { other_address, .. }) = trace_subject.get(0) else { return false };
     let is_end = |address: &Address, port: u16| {
-        let is_other = (*other_address != Address::ANY_V6) & (other_address == address);
-        ((filter.address == Address::ANY_V6) | (filter.address == *address) | is_other)
-            & ((filter.port == 0) | (filter.port == port.into()))
+        (filter.port == 0 || filter.port == port.into())
+            && (filter.address == Address::ANY_V6
+                || filter.address == *address
+                || (other_address == address && *other_address != Address::ANY_V6))
     };
     is_end(&decision.frontend.address, decision.frontend.port)
         || is_end(&decision.backend.address, decision.backend.port)

@@ -110,34 +110,37 @@ fn gives_way(owner: &Flow, expires: u32, is_urgent: bool, now: u32) -> bool {
 #[inline(never)]
 extern "C" fn socklb_allocate(now: u64) -> u64 {
     count_down();
-    let table = slot::current_table();
-    let Some(shape) = slot::shape(table) else { return NO_SLOT };
     for probe in 0..PROBES {
-        let id = SlotId::new(table, random_below(shape.slots));
-        if socklb_take(id.0.into(), (probe >= PATIENT_PROBES).into(), now) != 0 {
-            return id.0.into();
+        let id = socklb_take(probe.into(), now);
+        if id != NO_SLOT {
+            return id;
         }
     }
     NO_SLOT
 }
 
+/// Tries one slot, at random.
 #[unsafe(no_mangle)]
 #[inline(never)]
-extern "C" fn socklb_take(id: u64, may_evict: u64, now: u64) -> u64 {
-    let Some(slot) = Handle::of_argument(id) else { return 0 };
-    let is_spare =
-        || !slot.get().is_open(now as u32) || (may_evict != 0 && slot.get().is_evictable());
+extern "C" fn socklb_take(probe: u64, now: u64) -> u64 {
+    let table = slot::current_table();
+    let Some(shape) = slot::shape(table) else { return NO_SLOT };
+    let Some(slot) = Handle::at(SlotId::new(table, random_below(shape.slots))) else {
+        return NO_SLOT;
+    };
+    let may_evict = probe >= PATIENT_PROBES.into();
+    let is_spare = || !slot.get().is_open(now as u32) || (may_evict && slot.get().is_evictable());
     if !is_spare() || !slot.try_hold() {
-        return 0;
+        return NO_SLOT;
     }
     if !is_spare() {
         slot.release();
-        return 0;
+        return NO_SLOT;
     }
     if slot.get().protocol != 0 {
         slot.empty();
     }
-    1
+    slot.argument()
 }
 
 #[unsafe(no_mangle)]

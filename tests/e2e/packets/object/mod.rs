@@ -59,7 +59,7 @@ pub fn on_object(test: impl FnOnce(&mut Object, &Rig) -> Result<()> + Send) -> R
             let steps = program.info()?.verified_instruction_count().unwrap_or(0);
             // That of Linux 6.1 merges far fewer paths.
             let budget =
-                VERIFIER_BUDGET * if crate::fixture::is_before_linux(6, 8) { 6 } else { 1 };
+                VERIFIER_BUDGET * if crate::fixture::is_before_linux(6, 8) { 4 } else { 1 };
             ensure!(steps < budget, "{name} takes the verifier {steps} instructions");
             anyhow::Ok(program.fd()?.as_fd().try_clone_to_owned()?)
         };
