@@ -86,10 +86,9 @@ fn is_current(flow: &mut Flow, ctx: &PacketContext, generation: u32) -> bool {
 /// For a SYN that has been sent again. One loss is everyday, and must not hide the client's address.
 #[inline(always)]
 fn gives_up(flow: &mut Flow) -> bool {
-    let has_strikes =
-        |frontend| trials::find(&flow.masquerade, frontend).is_some_and(|it| it.strikes != 0);
-    let gives_up =
-        flow.has_timed_out != 0 || has_strikes(Some(&flow.frontend)) || has_strikes(None);
+    let gives_up = flow.has_timed_out != 0
+        || trials::of_address(&flow.masquerade, &flow.frontend).is_some_and(|it| it.strikes != 0)
+        || trials::of_node(&flow.masquerade).is_some_and(|it| it.strikes != 0);
     flow.has_timed_out = 1;
     gives_up
 }
@@ -164,7 +163,7 @@ extern "C" fn socklb_strike(id: u64) -> u64 {
     ctx.related = flow.dialled();
     if let Some(set) = SharedSet::of_packet(&ctx.related)
         && let Some(node) = node_of(flow, set.outside())
-        && let Some(trials) = trials::find_or_add(node, Some(&flow.frontend))
+        && let Some(trials) = trials::add_address(node, &flow.frontend)
     {
         trials.strike(ClientHash::of_source(&flow.client).0 as u32, flow.state.opened, ctx.now);
     }

@@ -12,39 +12,49 @@ use crate::{
     words,
 };
 
-/// With no `frontend`, the whole node's.
 #[inline(always)]
-fn key(node: &Address, frontend: Option<&Address>) -> TrialKey {
-    TrialKey { node: words::copy(node), frontend: frontend.map_or(Address::ANY_V6, words::copy) }
+fn key(node: &Address, frontend: &Address) -> TrialKey {
+    TrialKey { node: words::copy(node), frontend: words::copy(frontend) }
 }
 
-// These three are not inlined, to keep the keys off their callers' stacks.
-
-#[inline(never)]
-pub fn find(node: &Address, frontend: Option<&Address>) -> Option<&'static mut DsrTrials> {
+#[inline(always)]
+fn find(key: &TrialKey) -> Option<&'static mut DsrTrials> {
     // SAFETY: the memory stays valid even if the entry is removed, and any bytes are valid.
-    maps::dsr_trials.get_ptr_mut(key(node, frontend)).map(|trials| unsafe { &mut *trials })
-}
-
-#[inline(never)]
-fn add(node: &Address, frontend: Option<&Address>) -> bool {
-    maps::dsr_trials.insert(key(node, frontend), DsrTrials::default(), BPF_NOEXIST.into()).is_ok()
-}
-
-#[inline(never)]
-fn remove(node: &Address, frontend: &Address) -> bool {
-    maps::dsr_trials.remove(key(node, Some(frontend))).is_ok()
+    maps::dsr_trials.get_ptr_mut(key).map(|trials| unsafe { &mut *trials })
 }
 
 #[inline(always)]
-pub fn find_or_add(node: &Address, frontend: Option<&Address>) -> Option<&'static mut DsrTrials> {
-    let found = find(node, frontend);
+fn find_or_add(key: &TrialKey) -> Option<&'static mut DsrTrials> {
+    let found = find(key);
     if found.is_some() {
         return found;
     }
     // It also fails if another CPU has just made the entry.
-    add(node, frontend);
-    find(node, frontend)
+    let _ = maps::dsr_trials.insert(key, DsrTrials::default(), BPF_NOEXIST.into());
+    find(key)
+}
+
+// These four are not inlined, to keep the keys off their callers' stacks.
+
+#[inline(never)]
+pub fn of_node(node: &Address) -> Option<&'static mut DsrTrials> {
+    find_or_add(&TrialKey { node: words::copy(node), frontend: Address::ANY_V6 })
+}
+
+/// Only an address that has strikes has an entry.
+#[inline(never)]
+pub fn of_address(node: &Address, frontend: &Address) -> Option<&'static mut DsrTrials> {
+    find(&key(node, frontend))
+}
+
+#[inline(never)]
+pub fn add_address(node: &Address, frontend: &Address) -> Option<&'static mut DsrTrials> {
+    find_or_add(&key(node, frontend))
+}
+
+#[inline(never)]
+fn remove_address(node: &Address, frontend: &Address) -> bool {
+    maps::dsr_trials.remove(key(node, frontend)).is_ok()
 }
 
 /// Whether the packet may open or go on with a flow that is wrapped for `ctx.node`.
@@ -56,11 +66,11 @@ pub fn allow() -> bool {
 /// A client of `frontend` has heard `node`.
 #[inline(always)]
 pub fn pass(node: &Address, frontend: &Address) {
-    if let Some(trials) = find_or_add(node, None) {
+    if let Some(trials) = of_node(node) {
         trials.hear();
     }
-    if find(node, Some(frontend)).is_some() {
-        remove(node, frontend);
+    if of_address(node, frontend).is_some() {
+        remove_address(node, frontend);
     }
 }
 
@@ -81,8 +91,8 @@ pub fn see_error(ctx: &PacketContext) {
 #[inline(never)]
 extern "C" fn socklb_allow_wrapping() -> u64 {
     let Some(ctx) = context::current() else { return 0 };
-    let Some(node) = find_or_add(&ctx.node, None) else { return 1 };
-    let own = find(&ctx.node, Some(&ctx.packet.tuple.destination));
+    let Some(node) = of_node(&ctx.node) else { return 1 };
+    let own = of_address(&ctx.node, &ctx.packet.tuple.destination);
     let suspended = if node.is_suspended() { Some(&mut *node) } else { own };
     if let Some(trials) = suspended.filter(|it| it.is_suspended()) {
         if ctx.packet.is_udp() || ctx.now.wrapping_sub(trials.tried) < DsrTrials::INTERVAL {
@@ -106,7 +116,7 @@ extern "C" fn socklb_see_wrapper_error() -> u64 {
         && !ctx.interface.has(Interface::POD)
         && maps::node_at(own) == Some(NodeId::HERE)
         && maps::node_at(node).is_some()
-        && let Some(trials) = find_or_add(node, None)
+        && let Some(trials) = of_node(node)
     {
         trials.refute(ctx.now);
     }
