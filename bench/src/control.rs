@@ -155,6 +155,7 @@ fn running(
         relist(lab, stage)?;
         let all_maps: f64 = maps.iter().map(|(_, bytes)| bytes / kernel::MIB).sum();
         add(Measure::ALL_MEMORY, proxy.mebibytes("VmRSS")? + all_maps);
+        add(Measure::COUNTED_TWICE, kernel::resident_maps(proxy)?);
         add(Measure::HEAP, proxy.mebibytes("RssAnon")?);
     }
     add(Measure::STEADY_MEMORY, proxy.mebibytes("VmRSS")?);

@@ -36,6 +36,7 @@ impl Measure {
     pub const CHURN: Self = Self::control("Changes", "a second");
     pub const STEADY_MEMORY: Self = Self::control("Steady resident memory", "MiB");
     pub const ALL_MEMORY: Self = Self::control("Steady resident memory and all maps", "MiB");
+    pub const COUNTED_TWICE: Self = Self::control("Of that, maps that are resident too", "MiB");
     pub const PEAK_MEMORY: Self = Self::control("Peak resident memory", "MiB");
     pub const HEAP: Self = Self::control("Heap and stacks", "MiB");
     pub const SERVICE_TABLES: Self = Self::control("Service tables", "MiB");

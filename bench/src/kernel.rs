@@ -26,6 +26,13 @@ fn field(text: &str, name: &str) -> Option<f64> {
     value.split_whitespace().next()?.parse().ok()
 }
 
+/// How many MiB of a process's resident memory are BPF maps that it has mapped.
+pub fn resident_maps(process: &Process) -> Result<f64> {
+    let mappings = fs::read_to_string(format!("/proc/{}/smaps", process.pid()))?;
+    let sizes = mappings.split("anon_inode:bpf-map").skip(1).filter_map(|it| field(it, "Rss"));
+    Ok(sizes.sum::<f64>() / 1024.0)
+}
+
 /// What a process holds open.
 pub struct Held {
     pub descriptors: usize,
