@@ -60,9 +60,14 @@ fn write_backends(lab: &Lab, service: u8, life: u32, random: &mut fastrand::Rng)
     lab.api.put_slice(&slice)
 }
 
+/// Every third is hashed, and so each of its connections reads the whole set.
 fn create(lab: &Lab, service: u8) -> Result<()> {
     let spec = json!({"clusterIP": frontend(service).ip()});
-    lab.api.create(SERVICES, &objects::service(&format!("churn-{service}"), spec)).map(drop)
+    let mut object = objects::service(&format!("churn-{service}"), spec);
+    if service.is_multiple_of(3) {
+        object["metadata"]["annotations"] = json!({"socklb/balance": "source-hash"});
+    }
+    lab.api.create(SERVICES, &object).map(drop)
 }
 
 fn change_for_ever(lab: &Lab, progress: &Progress) -> Result<()> {

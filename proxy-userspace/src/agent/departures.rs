@@ -2,6 +2,7 @@
 
 use std::{
     collections::HashMap,
+    mem,
     time::{Duration, Instant},
 };
 
@@ -16,12 +17,14 @@ pub struct Departures {
     /// As the Nodes last had them.
     listed: Peers,
     departed: HashMap<Address, (NodeId, Instant)>,
+    /// In each family, what this node last wrapped from. A network may admit no other of its addresses.
+    sources: HashMap<NodeKey, Address>,
 }
 
 impl Departures {
     /// What an earlier agent had trusted, and the first list lacks, departs with that list.
     pub fn new(inherited: Peers) -> Self {
-        Self { listed: inherited, departed: HashMap::new() }
+        Self { listed: inherited, departed: HashMap::new(), sources: HashMap::new() }
     }
 
     pub fn follow(&mut self, listed: Peers, now: Instant) {
@@ -29,7 +32,10 @@ impl Departures {
             self.listed.by_address.iter().filter(|(it, _)| !listed.by_address.contains_key(it));
         self.departed.extend(gone.map(|(&address, &node)| (address, (node, now + GRACE))));
         self.departed.retain(|address, _| !listed.by_address.contains_key(address));
-        self.listed = listed;
+        let is_own =
+            |(key, address): &(NodeKey, Address)| *key == NodeKey::new(NodeId::HERE, address);
+        self.sources
+            .extend(mem::replace(&mut self.listed, listed).unwrapping.into_iter().filter(is_own));
     }
 
     /// Returns whether any has lapsed.
@@ -42,8 +48,10 @@ impl Departures {
         let mut peers = self.listed.clone();
         for (&address, &(node, _)) in &self.departed {
             peers.trust(address, node);
-            if node == NodeId::HERE {
-                peers.unwrapping.entry(NodeKey::new(node, &address)).or_insert(address);
+        }
+        for (&key, &address) in &self.sources {
+            if peers.by_address.get(&address) == Some(&NodeId::HERE) {
+                peers.unwrapping.entry(key).or_insert(address);
             }
         }
         peers
@@ -58,15 +66,19 @@ mod tests {
 
     #[test]
     fn an_address_lapses_after_its_grace_which_no_later_list_prolongs() {
-        let own = Address::from(IpAddr::from([10, 0, 0, 1]));
-        let inherited = Peers { by_address: [(own, NodeId::HERE)].into(), ..Peers::default() };
+        let address = |host| Address::from(IpAddr::from([10, 0, 0, host]));
+        let own = address(1);
+        let inherited = Peers {
+            by_address: (1..=100).map(|host| (address(host), NodeId::HERE)).collect(),
+            unwrapping: [(NodeKey::new(NodeId::HERE, &own), own)].into(),
+        };
         let (mut departures, now) = (Departures::new(inherited), Instant::now());
         for at in [now, now + GRACE / 2] {
             departures.follow(Peers::default(), at);
             assert!(!departures.expire(at));
             let peers = departures.peers();
             assert_eq!(Vec::from_iter(peers.unwrapping.into_values()), [own]);
-            assert_eq!(Vec::from_iter(peers.by_address.into_keys()), [own]);
+            assert_eq!(peers.by_address.len(), 100);
         }
         assert!(departures.expire(now + GRACE));
         assert_eq!(departures.peers(), Peers::default());

@@ -41,14 +41,16 @@ impl Peers {
         nodes.keys().for_each(|name| *names.entry(id(name)).or_default() += 1);
 
         let mut peers = Self::default();
-        let has_own = !own.is_empty();
+        let sources = own.iter().flat_map(|(_, peer)| &peer.addresses);
+        let families = Vec::from_iter(sources.map(|&it| Family::of(it)));
         let own = own.into_iter().map(|(_, peer)| (NodeId::HERE, peer));
         let all = Vec::from_iter(others.into_iter().chain(own));
         for &(node, peer) in &all {
             for address in peer.addresses.iter().map(|&it| Address::from(it)) {
                 peers.by_address.insert(address, node);
-                // Others will soon stop trusting a node that has no Node, so it wraps no new flow.
-                if node == NodeId::HERE || (has_own && peer.unwraps && names[&node] == 1) {
+                // Others will soon stop trusting an address that our Node has lost, so it wraps no new flow.
+                let has_source = families.contains(&Family::of(address.ip()));
+                if node == NodeId::HERE || (has_source && peer.unwraps && names[&node] == 1) {
                     peers.unwrapping.insert(NodeKey::new(node, &address), address);
                 }
             }
@@ -95,6 +97,18 @@ pub async fn follow(client: &Client, own_name: &str, deliver: impl Fn(Peers)) ->
 #[cfg(test)]
 mod tests {
     use super::*;
+
+    #[test]
+    fn nothing_is_wrapped_in_a_family_that_our_own_node_lacks() {
+        let node = |name, addresses: &[&str]| {
+            let addresses = addresses.iter().map(|it| it.parse().unwrap()).collect();
+            (Name::new("", name), Arc::new(Peer { addresses, others: Vec::new(), unwraps: true }))
+        };
+        let nodes = [node("own", &["10.0.0.1"]), node("other", &["10.0.0.2", "fd00::2"])];
+        let peers = Peers::new(&nodes.into(), "own");
+        assert!(peers.unwrapping.values().all(Address::is_v4), "{peers:?}");
+        assert_eq!((peers.unwrapping.len(), peers.by_address.len()), (2, 3));
+    }
 
     #[test]
     fn nodes_whose_names_have_one_hash_are_trusted_but_get_no_wrapped_packets() {

@@ -14,9 +14,6 @@ use socket2::{SockRef, Type};
 use super::*;
 use crate::{behaviour::scene::terminating, commands::socklb, fixture::*};
 
-/// Where a test's own servers listen.
-const OWN_PORT: u16 = 7000;
-
 #[test]
 fn open_flows_outlive_changes_to_their_service_and_their_nodes() -> Result<()> {
     in_lab(|lab| {
@@ -124,6 +121,33 @@ fn a_flow_is_neither_kept_past_its_end_nor_lost_while_its_backend_sends() -> Res
         let sending = thread::spawn(move || answering.write_all(&vec![0; 1 << 20]));
         assert_eq!(half_closed.read_to_end(&mut Vec::new())?, 1 << 20);
         Ok(sending.join().expect("the server panicked")?)
+    })
+}
+
+#[test]
+fn a_port_that_is_used_again_is_hashed_again() -> Result<()> {
+    in_lab(|lab| {
+        let web = lab.api.balanced("web", 1, Value::Null, &[] as &[Place])?;
+        let set = |all: &[Endpoint]| web.set_slices("main", objects::tcp_and_udp(OWN_PORT), all);
+        set(&[B1.into()])?;
+        let (_agents, to) = (start_dsr(lab, &Place::NODES, &[])?, web.balancer(Family::V4));
+        let (old, new) =
+            (traffic::listen(&lab[B1], OWN_PORT)?, traffic::listen(&lab[A1], OWN_PORT)?);
+        let dial = |port| {
+            let from = SocketAddr::new(Outside.address(Family::V4), port);
+            traffic::connect_from(&lab[Outside], from, to, Type::STREAM)
+        };
+        let ports = 20_000..20_020;
+        for port in ports.clone() {
+            let reset = dial(port)?;
+            SockRef::from(&old.accept()?.0).set_linger(Some(seconds(0)))?;
+            assert!((&reset).read(&mut [0]).is_err());
+        }
+        set(&[B1.into(), A1.into()])?;
+        let added = A1.address(Family::V4).to_string();
+        patiently("the new backend", || has(&socklb(lab, "services", 0)?, &added))?;
+        let _again = ports.map(dial).collect::<Result<Vec<_>, _>>()?;
+        new.accept().map(drop).context("each has kept its last connection's backend")
     })
 }
 

@@ -1,9 +1,16 @@
 //! When direct server return gives way to direct forwarding, and when it must not.
 
-use std::{net::IpAddr, thread};
+use std::{
+    io::{Read as _, Write as _},
+    net::{IpAddr, Shutdown},
+    thread,
+};
 
 use anyhow::Context as _;
-use lab::throughout;
+use lab::{
+    objects::{self, Endpoint},
+    throughout,
+};
 use serde_json::Value;
 use socket2::{Domain, Type};
 
@@ -87,6 +94,28 @@ fn lost_and_late_answers_reset_no_connection_and_suspend_nothing() -> Result<()>
 }
 
 #[test]
+fn a_fallback_whose_client_is_first_heard_closing_gets_its_whole_answer() -> Result<()> {
+    const LENGTH: usize = 20 << 20;
+    in_lab(|lab| {
+        let web = lab.api.balanced("web", 1, Value::Null, &[] as &[Place])?;
+        web.set_slices("main", objects::tcp_and_udp(OWN_PORT), &[Endpoint::from(B1)])?;
+        let (_agents, to) = (start_dsr(lab, &Place::NODES, &[])?, web.balancer(Family::V4));
+        let listener = traffic::listen(&lab[B1], OWN_PORT)?;
+        check_sources(lab, NodeB)?;
+        lab[Outside].nft("table inet mute {\nchain out {\ntype filter hook output priority 0\ntcp flags == ack drop\n}\n}")?;
+        let mut client = traffic::connect_tcp(&lab[Outside], to, 4 * PATIENCE)?;
+        client.shutdown(Shutdown::Write)?;
+        let mut server = listener.accept()?.0;
+        lab[Outside].nft("delete table inet mute")?;
+        // Slow acknowledgements keep much in flight.
+        lab[Outside].sh("tc qdisc add dev eth0 root tbf rate 2mbit burst 2000 latency 1s")?;
+        let sending = thread::spawn(move || server.write_all(&vec![0; LENGTH]));
+        assert_eq!(client.read_to_end(&mut Vec::new())?, LENGTH);
+        Ok(sending.join().expect("the server panicked")?)
+    })
+}
+
+#[test]
 fn a_network_that_drops_the_replies_is_reported_and_worked_around() -> Result<()> {
     in_lab(|lab| {
         let web = lab.api.balanced("web", 1, Value::Null, &[B1])?;
@@ -101,6 +130,8 @@ fn a_network_that_drops_the_replies_is_reported_and_worked_around() -> Result<()
         assert_has(&trace, &["wrapped for the backend's node"]);
         let _open = open(lab, to)?;
         assert_has(&socklb(lab, "flows", 0)?, &["\ndsr ", "established  wrapped for 172.30.0.12"]);
+        let json = socklb(lab, "flows --json", 0)?;
+        assert_has(&json, &[r#""forwarding":"dsr""#, r#""wrappedFor":"172.30.0.12""#]);
         assert_has(&socklb(lab, "explain lab/web", 0)?, &["gets it wrapped and answers itself"]);
         assert_has(&socklb(lab, "doctor", 0)?, &["clients have heard other nodes' replies"]);
         // That shows nothing of another node, or of its other family.
@@ -123,9 +154,13 @@ fn a_network_that_drops_the_replies_is_reported_and_worked_around() -> Result<()
 
         check_sources(lab, NodeB)?;
         // Each waits for a later SYN, and none fails.
-        for _ in 0..3 {
-            assert_eq!(connect(lab, CLIENTS[0], to)?, NodeA.address(Family::V4));
-        }
+        let trace = traced(lab, "--count 2 --duration 60s", &|| {
+            for _ in 0..3 {
+                assert_eq!(connect(lab, CLIENTS[0], to)?, NodeA.address(Family::V4));
+            }
+            Ok(())
+        })?;
+        assert_has(&trace, &["the SYN was sent again unwrapped"]);
         await_event(lab, "DirectReturnFails", FAILS)?;
         for (command, code) in [("status", 0), ("doctor", 0), ("explain lab/web", 5)] {
             assert_has(&socklb(lab, command, code)?, &[FAILS]);

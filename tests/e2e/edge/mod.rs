@@ -22,6 +22,8 @@ use serde_json::json;
 
 const DIRECT: &str = "--forwarding=direct";
 const DSR: &str = "--forwarding=dsr";
+/// Where a test's own servers listen.
+const OWN_PORT: u16 = 7000;
 const NETWORKS: [PodNetwork; 4] =
     [PodNetwork::Routed, PodNetwork::Bridge, PodNetwork::Overlay, PodNetwork::TwoUplinks];
 

@@ -17,8 +17,9 @@ use lab::{
 use serde_json::{Value, json};
 use socket2::SockRef;
 
-use super::{decisions, start_dsr};
+use super::{decisions, open, start_dsr};
 use crate::{
+    commands::trace::traced,
     fixture::*,
     growth::await_metric,
     packets::wire::{ETHERNET, Packet},
@@ -95,6 +96,25 @@ fn only_a_nodes_wrapper_for_an_admitted_client_and_a_local_backend_is_served() -
         await_metric(&agents[1], &decisions("dropped"), |count| count == 14.0)?;
         assert_eq!(agents[1].metric(&decisions("wrapped"))?, 0.0);
         assert_eq!(agents[1].metric(&decisions("unwrapped"))?, 2.0);
+        Ok(())
+    })
+}
+
+#[test]
+fn a_trace_shows_which_wrappers_are_taken() -> Result<()> {
+    in_lab(|lab| {
+        let web = lab.api.balanced("web", 1, Value::Null, &[A2])?;
+        let _agents = start_dsr(lab, &Place::NODES, &[])?;
+        let (to, at) = (web.balancer(Family::V4), |place: Place| place.address(Family::V4));
+        lab[Outside].ip(&format!("route replace {} via {}", to.ip(), at(NodeB)))?;
+        let trace = traced(lab, "--count 2 --duration 20s", &|| {
+            let node = SocketAddr::new(at(NodeA), 7483);
+            let packet = Packet::udp(SocketAddr::new(at(Outside), 5000), to);
+            let socket = traffic::udp_socket(&lab[Outside], node, PATIENCE)?;
+            socket.send_to(&wrapped(&packet, at(A2)), node)?;
+            open(lab, to).map(drop)
+        })?;
+        assert_has(&trace, &["not by a node of the cluster", "unwrapped, and answered from"]);
         Ok(())
     })
 }

@@ -16,7 +16,7 @@ use crate::{
         context::{self, PacketContext},
         handshake,
         skb::Skb,
-        wire::{ACK, RST, SYN},
+        wire::{ACK, FIN, RST, SYN},
     },
     select, words,
 };
@@ -36,7 +36,7 @@ pub fn can_wrap(skb: Skb, ctx: &mut PacketContext) -> bool {
     }
 }
 
-/// Whether a SYN or a datagram may follow its wrapped flow. If not, `ctx` names the next one's backend.
+/// Whether a SYN or a datagram may follow its wrapped flow. If not, `ctx` may name the next one's backend.
 #[inline(always)]
 pub fn keeps(flow: Handle, generation: u32) -> bool {
     socklb_keeps_wrapped(flow.argument(), generation.into()) != 0
@@ -108,7 +108,7 @@ extern "C" fn socklb_keeps_wrapped(id: u64, generation: u64) -> u64 {
         trials::allow()
     } else if !flow.state.was_opened_by(u32::from_be(ctx.packet.tcp.sequence)) {
         // The backend has ended the last connection, which this node could not see.
-        false
+        return 0;
     } else if flow.state.phase != Phase::SYN_SENT || flow.state.opened == ctx.now {
         // It is a duplicate, since clients wait a second.
         return 1;
@@ -130,9 +130,14 @@ extern "C" fn socklb_keeps_wrapped(id: u64, generation: u64) -> u64 {
 extern "C" fn socklb_keeps_unwrapped(id: u64) -> u64 {
     let (Some(flow), Some(ctx)) = (Handle::of_argument(id), context::current()) else { return 1 };
     let (flow, tcp) = (flow.get(), &ctx.packet.tcp);
-    if tcp.flags & (SYN | ACK | RST) != ACK
-        || flow.state.is_own_handshake(u32::from_be(tcp.acknowledged))
-    {
+    if tcp.flags & (SYN | ACK | RST) != ACK {
+        return 1;
+    }
+    if flow.state.is_own_handshake(u32::from_be(tcp.acknowledged)) {
+        // It closes without ever being established, which is what ends the others' trials.
+        if tcp.flags & FIN != 0 {
+            flow.first_try = 0;
+        }
         return 1;
     }
     (ctx.named, ctx.began) = (backend_of(flow), flow.state.opened);
