@@ -16,6 +16,8 @@ use crate::shell::{Run as _, step, target};
 
 /// A guest has one CPU, and the tests are to fit a machine with two.
 const WORKERS: usize = 2;
+/// Held while a job's commands are made, since two may fetch one tool into one place.
+static PREPARING: Mutex<()> = Mutex::new(());
 
 /// Its commands run in turn. They are made only then, since that may build or fetch something.
 pub struct Job<'a> {
@@ -55,7 +57,11 @@ impl<'a> Job<'a> {
         let run = || {
             log.parent().map(fs::create_dir_all).transpose()?;
             let file = File::create(&log)?;
-            for mut command in commands()? {
+            let commands = {
+                let _alone = PREPARING.lock();
+                commands()?
+            };
+            for mut command in commands {
                 command.stdout(file.try_clone()?).stderr(file.try_clone()?).run()?;
             }
             show_log(&name)
