@@ -196,7 +196,8 @@ impl Datapath {
         let mut adopt = |this: &Self| {
             let tables = &this.holding.instance().context(UNKNOWN)?.tables;
             let keeper = keeper.as_mut().map_err(|error| anyhow!("{error:#}"))?;
-            succession::adopt_connections(keeper, tables, &this.topology)
+            let hook_pods = || this.tc_hooks.hook_older_pods(INSTALL_BUDGET);
+            succession::adopt_connections(keeper, tables, &this.topology, hook_pods)
         };
         let before = adopt(self);
         self.tc_hooks.switch_to(number, Some(INSTALL_BUDGET));

@@ -1,7 +1,7 @@
 //! Taking over kube-proxy's open connections, once, when a node first serves Services.
 
 use anyhow::{Context as _, Result};
-use proxy_common::{Address, Frontend, Interface};
+use proxy_common::{Address, Frontend, Interface, Protocol};
 use tracing::info;
 
 use super::{
@@ -14,10 +14,13 @@ use super::{
 use crate::host::{clock, conntrack, routes, topology::Topology};
 
 /// Adds a flow for each conntrack entry that was made for one of our frontends, and has none yet.
+/// A UDP flow is ours from that moment, and keeps its source only if its backend's interface has a
+/// hook, so `hook_pods` comes first.
 pub fn adopt_connections(
     keeper: &mut FlowKeeper,
     tables: &Tables,
     topology: &Topology,
+    hook_pods: impl FnOnce(),
 ) -> Result<()> {
     let service_port = |frontend: &Frontend| {
         let has_node_ports = tables.node.addresses.written.contains_key(&frontend.address);
@@ -46,7 +49,11 @@ pub fn adopt_connections(
         };
         Some(kube_proxy::flows(entry, ends, &topology.node, now))
     });
-    let flows = keeper.import(&Vec::from_iter(flows.flatten()))?;
+    let flows = Vec::from_iter(flows.flatten());
+    if flows.iter().any(|flow| flow.protocol == Protocol::Udp as u8) {
+        hook_pods();
+    }
+    let flows = keeper.import(&flows)?;
     if flows > 0 {
         info!(flows, "took over connections that kube-proxy had opened");
     }

@@ -123,6 +123,13 @@ pub struct HookedInterface {
     pub interface: Interface,
 }
 
+impl HookedInterface {
+    /// Whether a CNI may have made it for a pod, as also a veth on a bridge that leads out.
+    pub fn may_be_pods(&self, index: u32) -> bool {
+        self.role == Role::Pod || (self.peer.is_some() && self.interface.owner != index)
+    }
+}
+
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Topology {
     /// By index.

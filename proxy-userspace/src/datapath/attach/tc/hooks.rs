@@ -119,6 +119,9 @@ pub struct TcHooks {
     known: BTreeMap<u32, Known>,
     /// The pods that need no time to settle.
     pub started: BTreeSet<NetnsId>,
+    /// The interfaces that were there before the agent, and whether they need none either.
+    older: BTreeSet<u32>,
+    pub hurries_older: bool,
 }
 
 impl TcHooks {
@@ -135,7 +138,8 @@ impl TcHooks {
             (Attacher::Clsact(clsact), hooked)
         };
         let known = Vec::into_iter(hooked).map(|index| (index, Known::new(true))).collect();
-        Ok(Self { attacher, known, started: BTreeSet::new() })
+        let older = network.links.keys().copied().collect();
+        Ok(Self { attacher, known, started: BTreeSet::new(), older, hurries_older: false })
     }
 
     /// Makes each interface run `programs`. A new hook takes the kernel some 10 ms, so new pods are
@@ -174,9 +178,11 @@ impl TcHooks {
             let (was_hooked, began) = (known.was_hooked, Instant::now());
             let is_new_pod = hooked.role != Role::Uplink && !was_hooked;
             if is_new_pod {
-                let must_wait = matches!(self.attacher, Attacher::Clsact(_))
-                    && known.since.elapsed() < settling
-                    && !hooked.peer.is_some_and(|pod| self.started.contains(&pod))
+                let is_settled = known.since.elapsed() >= settling
+                    || !hooked.may_be_pods(index)
+                    || hooked.peer.is_some_and(|pod| self.started.contains(&pod))
+                    || (self.hurries_older && self.older.contains(&index));
+                let must_wait = (matches!(self.attacher, Attacher::Clsact(_)) && !is_settled)
                     || known.refusal.as_ref().is_some_and(|(at, _)| at.elapsed() < RETRY);
                 report.unfinished |= !must_wait && spent > budget;
                 if must_wait || spent > budget {

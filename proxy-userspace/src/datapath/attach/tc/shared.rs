@@ -50,6 +50,13 @@ impl SharedTcHooks {
         self.0.started.store(pods.into());
     }
 
+    /// Hooks the pods that were there before the agent, without their time to settle.
+    pub fn hook_older_pods(&self, budget: Duration) {
+        let mut locked = self.lock();
+        locked.0.hurries_older = true;
+        self.mend_locked(&mut locked, budget);
+    }
+
     /// Has the hooks run the programs of datapath `number` from now on. With a `budget`, moves them
     /// at once, so that no other round takes that for a repair.
     pub fn switch_to(&self, number: u64, budget: Option<Duration>) {
