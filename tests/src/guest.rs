@@ -9,7 +9,7 @@ use std::{
 
 use anyhow::{Result, ensure};
 
-use crate::{Host, Lab, Place, network::BRIDGE, patiently};
+use crate::{Host, Lab, Place, network::BRIDGE, patiently, process};
 
 /// Set only in a guest, to the outer API server's certificate.
 pub const CERTIFICATE_VARIABLE: &str = "SOCKLB_GUEST_CERTIFICATE";
@@ -35,6 +35,7 @@ pub fn qemu(
     control
         .ip(&format!("{unplugged}tuntap add guest mode tap\nlink set guest master {BRIDGE} up"))?;
     let mut qemu = control.command(format!("qemu-system-{machine}"));
+    process::favour(&mut qemu);
     let console = if machine == "aarch64" {
         qemu.args(["-M", "virt", "-cpu", "cortex-a72"]);
         "ttyAMA0"

@@ -14,6 +14,17 @@ use nix::{
     unistd::Pid,
 };
 
+/// In place of a pod's CPU request, so that other tests cannot starve an agent, or a guest that has one.
+pub(crate) fn favour(command: &mut Command) {
+    // SAFETY: this is only a system call.
+    unsafe {
+        command.pre_exec(|| {
+            libc::setpriority(libc::PRIO_PROCESS, 0, -10);
+            Ok(())
+        })
+    };
+}
+
 pub struct Process {
     child: Child,
     log: PathBuf,

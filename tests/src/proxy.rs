@@ -4,14 +4,15 @@ use std::{
     io::{Read as _, Write as _},
     net::Ipv4Addr,
     ops::{Deref, DerefMut},
-    os::unix::process::CommandExt as _,
     process::Command,
 };
 
 use anyhow::{Context as _, Result, ensure};
 use serde_json::Value;
 
-use crate::{Host, Lab, Place, Process, build::Build, network::POD_RANGES, patiently, traffic};
+use crate::{
+    Host, Lab, Place, Process, build::Build, network::POD_RANGES, patiently, process, traffic,
+};
 
 const HEALTH_PORT: u16 = 10256;
 const METRICS_PORT: u16 = 10249;
@@ -54,14 +55,7 @@ impl Lab {
     }
 
     pub fn spawn_agent_as(&self, node: Place, mut command: Command) -> Result<Agent<'_>> {
-        // In place of a pod's CPU request, so that other tests' API servers cannot starve it.
-        // SAFETY: this is only a system call.
-        unsafe {
-            command.pre_exec(|| {
-                libc::setpriority(libc::PRIO_PROCESS, 0, -10);
-                Ok(())
-            })
-        };
+        process::favour(&mut command);
         let process = Process::spawn(command, self.sandbox.log(&format!("socklb-on-{node}")))?;
         Ok(Agent { process, host: &self[node] })
     }
