@@ -19,8 +19,8 @@ const PROBES: u32 = 128;
 /// After this many, a flow that is not established is evicted: next to never in a half-empty table.
 const PATIENT_PROBES: u32 = 32;
 const NO_SLOT: u64 = u64::MAX;
-/// In seconds, how long Linux keeps a socket in TIME_WAIT.
-const SOCKET_TIME_WAIT: u32 = 60;
+/// In seconds, how long Linux may keep a socket in TIME_WAIT: 60, by a timer that can be an eighth late.
+const SOCKET_TIME_WAIT: u32 = 68;
 
 /// Wakes the agent. Its size is a whole page on every architecture.
 #[btf_map]

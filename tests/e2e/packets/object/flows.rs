@@ -46,7 +46,8 @@ fn a_masquerade_port_is_not_reused_while_the_backend_has_it_in_time_wait() -> Re
         rig.cross(Egress, &Packet::tcp(inner.to, inner.from, FIN | ACK))?;
         rig.cross(Ingress, &Packet { flags: FIN | ACK, ..first.clone() })?;
         rig.cross(Egress, &Packet::tcp(inner.to, inner.from, ACK))?;
-        object.flows.age(&first.tuple(), 55)?;
+        // The backend's timer of 60 s may be late.
+        object.flows.age(&first.tuple(), 63)?;
         assert_ne!(port_for(2)?, taken);
         object.flows.age(&first.tuple(), 10)?;
         assert_eq!(port_for(3)?, taken);
