@@ -3,7 +3,7 @@
 use core::{cell::UnsafeCell, marker::PhantomPinned};
 
 use aya_ebpf::{btf_maps::PerCpuArray, macros::btf_map};
-use proxy_common::{Address, Backend, Interface, NodeId, Segment, SlotId, Tuple};
+use proxy_common::{Address, Backend, Interface, NodeId, Segment, Tuple};
 
 use super::{cache::Cache, parse::Packet, route::Route, tails::Tails};
 
@@ -25,8 +25,6 @@ pub struct PacketContext {
     /// The [`Skb::stamp`](super::skb::Skb::stamp) of a packet that has just been redirected with
     /// nothing left to do at egress, or 0.
     pub finished: u64,
-    /// The flow of the last packet that came in, which is most often the next to leave.
-    pub last_flow: SlotId,
     /// Whether `redirect` is the device of `route`, and the packet will be such a one.
     pub is_final: bool,
     /// It has come from another node in a wrapper, and must not be forwarded again.

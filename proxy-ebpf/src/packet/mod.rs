@@ -206,7 +206,6 @@ fn ingress(skb: Skb, ctx: &mut PacketContext) -> Action {
         }
         Err(action) => return action,
     };
-    ctx.last_flow = flow.id;
     legs::translate(flow.get(), leg, ctx);
     if flow.get().forwarding == Flow::WRAPPED {
         // It is not observed: the backend would seem never to answer.
@@ -227,11 +226,7 @@ fn ingress(skb: Skb, ctx: &mut PacketContext) -> Action {
 
 #[inline(always)]
 fn egress(skb: Skb, ctx: &mut PacketContext) -> Action {
-    let mut known = index::guess(ctx.last_flow, &ctx.packet.tuple, ctx.now);
-    if known.is_none() {
-        known = index::find(&ctx.packet.tuple, Direction::Egress, ctx.now);
-    }
-    let (flow, leg) = match known {
+    let (flow, leg) = match index::find(&ctx.packet.tuple, Direction::Egress, ctx.now) {
         Some((flow, leg)) if leg == Leg::Reply || flow.get().kind != Flow::NETFILTERS => {
             (flow, leg)
         }

@@ -118,13 +118,3 @@ pub fn find(tuple: &Tuple, direction: Direction, now: u32) -> Option<(Handle, Le
     let flow = owner(&tuple.key(direction)).filter(|flow| flow.get().is_open(now))?;
     Some((flow, flow.get().leg(tuple, direction)?))
 }
-
-/// What [`find`] would say at egress, if slot `id` has the packet's flow. That spares the hash,
-/// since an open flow that nobody holds has all its keys.
-#[inline(never)]
-pub fn guess(id: SlotId, tuple: &Tuple, now: u32) -> Option<(Handle, Leg)> {
-    slot::shape(id.table())?;
-    let handle = Handle::at(id)?;
-    let flow = handle.at_rest().filter(|flow| flow.is_open(now))?;
-    Some((handle, flow.leg(tuple, Direction::Egress)?))
-}

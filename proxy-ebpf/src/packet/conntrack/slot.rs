@@ -93,13 +93,6 @@ impl Handle {
         self.hold_state() == FlowSlot::MOVED
     }
 
-    /// Its flow, unless that is held or has moved.
-    #[inline(always)]
-    pub fn at_rest(self) -> Option<&'static Flow> {
-        let state = self.hold_state();
-        (state == FlowSlot::RELEASED).then(|| order::after(&*self.get(), state as u32))
-    }
-
     /// Runs `step`, which may call nothing, apart from all other such steps on this flow.
     #[inline(always)]
     pub fn locked<T>(self, step: impl FnOnce() -> T) -> Option<T> {
