@@ -2,7 +2,7 @@
 
 use std::{
     collections::{BTreeMap, BTreeSet},
-    io,
+    io, mem,
     time::{Duration, Instant},
 };
 
@@ -121,7 +121,7 @@ pub struct TcHooks {
     pub started: BTreeSet<NetnsId>,
     /// The interfaces that were there before the agent, and whether they need none either.
     older: BTreeSet<u32>,
-    pub hurries_older: bool,
+    hurries_older: bool,
 }
 
 impl TcHooks {
@@ -140,6 +140,11 @@ impl TcHooks {
         let known = Vec::into_iter(hooked).map(|index| (index, Known::new(true))).collect();
         let older = network.links.keys().copied().collect();
         Ok(Self { attacher, known, started: BTreeSet::new(), older, hurries_older: false })
+    }
+
+    /// Ends the wait of the pods that are older than the agent. Says whether any may have been waiting.
+    pub fn hurry_older(&mut self) -> bool {
+        !mem::replace(&mut self.hurries_older, true) && matches!(self.attacher, Attacher::Clsact(_))
     }
 
     /// Makes each interface run `programs`. A new hook takes the kernel some 10 ms, so new pods are

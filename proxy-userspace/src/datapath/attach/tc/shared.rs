@@ -53,8 +53,9 @@ impl SharedTcHooks {
     /// Hooks the pods that were there before the agent, without their time to settle.
     pub fn hook_older_pods(&self, budget: Duration) {
         let mut locked = self.lock();
-        locked.0.hurries_older = true;
-        self.mend_locked(&mut locked, budget);
+        if locked.0.hurry_older() {
+            self.mend_locked(&mut locked, budget);
+        }
     }
 
     /// Has the hooks run the programs of datapath `number` from now on. With a `budget`, moves them
