@@ -60,7 +60,7 @@ impl Departures {
 
 #[cfg(test)]
 mod tests {
-    use std::net::IpAddr;
+    use std::{collections::BTreeSet, net::IpAddr};
 
     use super::*;
 
@@ -68,8 +68,9 @@ mod tests {
     fn an_address_lapses_after_its_grace_which_no_later_list_prolongs() {
         let address = |host| Address::from(IpAddr::from([10, 0, 0, host]));
         let own = address(1);
+        let trusted = BTreeSet::from_iter((1..=100).map(address));
         let inherited = Peers {
-            by_address: (1..=100).map(|host| (address(host), NodeId::HERE)).collect(),
+            by_address: trusted.iter().map(|&address| (address, NodeId::HERE)).collect(),
             unwrapping: [(NodeKey::new(NodeId::HERE, &own), own)].into(),
         };
         let (mut departures, now) = (Departures::new(inherited), Instant::now());
@@ -78,7 +79,7 @@ mod tests {
             assert!(!departures.expire(at));
             let peers = departures.peers();
             assert_eq!(Vec::from_iter(peers.unwrapping.into_values()), [own]);
-            assert_eq!(peers.by_address.len(), 100);
+            assert_eq!(BTreeSet::from_iter(peers.by_address.into_keys()), trusted);
         }
         assert!(departures.expire(now + GRACE));
         assert_eq!(departures.peers(), Peers::default());

@@ -7,7 +7,6 @@ use std::{
 };
 
 use anyhow::Context as _;
-use lab::objects::{self, Endpoint};
 use serde_json::Value;
 use socket2::{SockRef, Type};
 
@@ -77,9 +76,7 @@ fn open_flows_outlive_changes_to_their_service_and_their_nodes() -> Result<()> {
 #[test]
 fn a_flow_is_neither_kept_past_its_end_nor_lost_while_its_backend_sends() -> Result<()> {
     in_lab(|lab| {
-        let web = lab.api.balanced("web", 1, Value::Null, &[] as &[Place])?;
-        let set = |all: &[Endpoint]| web.set_slices("main", objects::tcp_and_udp(OWN_PORT), all);
-        set(&[B1.into()])?;
+        let web = own_service(lab)?;
         lab[NodeA].sh("cd /proc/sys/net/netfilter; for it in tcp_timeout_time_wait udp_timeout; do echo 2 >nf_conntrack_$it; done")?;
         let (_agents, to) = (start_dsr(lab, &Place::NODES, &[])?, web.balancer(Family::V4));
         let (old, new) =
@@ -100,7 +97,7 @@ fn a_flow_is_neither_kept_past_its_end_nor_lost_while_its_backend_sends() -> Res
         server.recv(&mut [0])?;
 
         // On another node, since node-b's own flows would override a wrong choice among its pods.
-        set(&[terminating(B1), A1.into()])?;
+        set_own_servers(&web, &[terminating(B1), A1.into()])?;
         patiently("the rollout, and the expiry of two flows", || {
             ensure!(!socklb(lab, "services", 0)?.contains(&B1.address(Family::V4).to_string()));
             ensure!(socklb(lab, "flows", 0)?.matches("wrapped for").count() == 1);
@@ -113,7 +110,7 @@ fn a_flow_is_neither_kept_past_its_end_nor_lost_while_its_backend_sends() -> Res
         listening.send(b"?")?;
         server.recv(&mut [0]).context("a quiet UDP client has lost its backend")?;
         // As under kube-proxy, an open connection outlives its endpoint.
-        set(&[A1.into()])?;
+        set_own_servers(&web, &[A1.into()])?;
         patiently("the removal", || {
             ensure!(!socklb(lab, "explain lab/web", 0)?.contains("terminating"));
             Ok(())
@@ -127,9 +124,7 @@ fn a_flow_is_neither_kept_past_its_end_nor_lost_while_its_backend_sends() -> Res
 #[test]
 fn a_port_that_is_used_again_is_hashed_again() -> Result<()> {
     in_lab(|lab| {
-        let web = lab.api.balanced("web", 1, Value::Null, &[] as &[Place])?;
-        let set = |all: &[Endpoint]| web.set_slices("main", objects::tcp_and_udp(OWN_PORT), all);
-        set(&[B1.into()])?;
+        let web = own_service(lab)?;
         let (_agents, to) = (start_dsr(lab, &Place::NODES, &[])?, web.balancer(Family::V4));
         let (old, new) =
             (traffic::listen(&lab[B1], OWN_PORT)?, traffic::listen(&lab[A1], OWN_PORT)?);
@@ -143,7 +138,7 @@ fn a_port_that_is_used_again_is_hashed_again() -> Result<()> {
             SockRef::from(&old.accept()?.0).set_linger(Some(seconds(0)))?;
             assert!((&reset).read(&mut [0]).is_err());
         }
-        set(&[B1.into(), A1.into()])?;
+        set_own_servers(&web, &[B1.into(), A1.into()])?;
         let added = A1.address(Family::V4).to_string();
         patiently("the new backend", || has(&socklb(lab, "services", 0)?, &added))?;
         let _again = ports.map(dial).collect::<Result<Vec<_>, _>>()?;

@@ -7,10 +7,7 @@ use std::{
 };
 
 use anyhow::Context as _;
-use lab::{
-    objects::{self, Endpoint},
-    throughout,
-};
+use lab::throughout;
 use serde_json::Value;
 use socket2::{Domain, Type};
 
@@ -97,8 +94,7 @@ fn lost_and_late_answers_reset_no_connection_and_suspend_nothing() -> Result<()>
 fn a_fallback_whose_client_is_first_heard_closing_gets_its_whole_answer() -> Result<()> {
     const LENGTH: usize = 20 << 20;
     in_lab(|lab| {
-        let web = lab.api.balanced("web", 1, Value::Null, &[] as &[Place])?;
-        web.set_slices("main", objects::tcp_and_udp(OWN_PORT), &[Endpoint::from(B1)])?;
+        let web = own_service(lab)?;
         let (_agents, to) = (start_dsr(lab, &Place::NODES, &[])?, web.balancer(Family::V4));
         let listener = traffic::listen(&lab[B1], OWN_PORT)?;
         check_sources(lab, NodeB)?;

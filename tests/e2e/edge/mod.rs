@@ -14,11 +14,11 @@ use lab::{
     Agent, Family, Lab,
     Place::{self, *},
     PodNetwork,
-    objects::Service,
+    objects::{self, Endpoint, Service},
     patiently,
     traffic::{self, Answer, PATIENCE},
 };
-use serde_json::json;
+use serde_json::{Value, json};
 
 const DIRECT: &str = "--forwarding=direct";
 const DSR: &str = "--forwarding=dsr";
@@ -30,6 +30,16 @@ const NETWORKS: [PodNetwork; 4] =
 /// In an emulated guest, only the one that differs most from the plain one.
 fn networks() -> &'static [PodNetwork] {
     if lab::guest::certificate().is_some() { &NETWORKS[2..3] } else { &NETWORKS }
+}
+
+/// A load balancer's Service for a server that the test itself runs in B1.
+fn own_service(lab: &Lab) -> Result<Service<'_>> {
+    let web = lab.api.balanced("web", 1, Value::Null, &[] as &[Place])?;
+    set_own_servers(&web, &[B1.into()]).map(|()| web)
+}
+
+fn set_own_servers(service: &Service, servers: &[Endpoint]) -> Result<()> {
+    service.set_slices("main", objects::tcp_and_udp(OWN_PORT), servers)
 }
 
 fn annotate(service: &Service, name: &str, value: &str) -> Result<()> {
