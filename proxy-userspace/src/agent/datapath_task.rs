@@ -249,7 +249,8 @@ impl DatapathTask {
 
     fn send_pod_interfaces(&mut self) {
         let (topology, refused) = (self.datapath.topology(), self.verifier.refused_interfaces());
-        let interfaces = pod_paths::pod_interfaces(self.node.network(), topology, refused);
+        let (network, are_listed) = (self.node.network(), self.reconciler.plan().is_complete());
+        let interfaces = pod_paths::pod_interfaces(network, topology, refused, are_listed);
         if self.pod_interfaces.as_ref() != Some(&interfaces) {
             self.pod_interfaces = Some(interfaces.clone());
             self.pods.send(Input::Interfaces(interfaces));

@@ -135,6 +135,8 @@ pub struct Facts<'a> {
     pub metadata: Metadata<'a>,
     /// What its network shows of routing or interception.
     pub evidence: Option<&'a Decision>,
+    /// The node's, which is the packet path where there is a mesh. `None` until that is known.
+    pub default_path: Option<Path>,
     /// It may be about to get a sidecar's rules.
     pub may_be_starting: bool,
     /// It may have had them from before the agent could hear of that.
@@ -159,10 +161,13 @@ pub fn decide(facts: Facts<'_>, earlier: Option<&Decision>) -> Option<Decision> 
     };
     let masqueraded = (facts.coverage == Coverage::Masqueraded).then(|| Cause::Masquerade.into());
     let was_plain = keep(|cause| cause == Cause::Plain);
-    let plain = match facts.metadata {
-        Metadata::Unavailable if facts.may_hide_rules => was_plain.or(Some(Cause::Unseen.into())),
-        Metadata::Awaited => was_plain,
-        _ if facts.may_be_starting => was_plain,
+    // Plainness is kept through later doubts, so it is never found on a guess.
+    let plain = match (facts.default_path, facts.metadata) {
+        (None, _) | (_, Metadata::Awaited) => was_plain,
+        (Some(Path::Packet), Metadata::Unavailable) if facts.may_hide_rules => {
+            was_plain.or(Some(Cause::Unseen.into()))
+        }
+        (Some(Path::Packet), _) if facts.may_be_starting => was_plain,
         _ => Some(Cause::Plain.into()),
     };
     asked.or(masqueraded).or(meshed).or(facts.evidence.cloned()).or(plain)
@@ -236,6 +241,9 @@ mod tests {
         ("an annotation outlasts an outage", Hooked, "awaited routes", Some(AsksForSocket), Some(AsksForSocket)),
         ("and so does plainness", Hooked, "awaited", Some(Plain), Some(Plain)),
         ("a sidecar's rules are waited for", Hooked, "starting", None, None),
+        ("where there is a mesh", Hooked, "meshless unavailable starting hidden", None, Some(Plain)),
+        ("which only the Services tell", Hooked, "unlisted unavailable hidden", None, None),
+        ("though evidence counts before them", Hooked, "unlisted routes", None, Some(Routes)),
     ];
 
     #[test]
@@ -257,6 +265,11 @@ mod tests {
                 coverage,
                 metadata,
                 evidence: evidence.as_ref(),
+                default_path: (!has("unlisted")).then_some(if has("meshless") {
+                    Path::Socket
+                } else {
+                    Path::Packet
+                }),
                 may_be_starting: has("starting"),
                 may_hide_rules: has("hidden"),
             };

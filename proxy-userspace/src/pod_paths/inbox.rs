@@ -2,7 +2,7 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 
-use proxy_common::Interface;
+use proxy_common::{Interface, Path};
 
 use super::decision::Coverage;
 use crate::{
@@ -30,8 +30,8 @@ pub enum Input {
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
 pub struct PodInterfaces {
     pub(super) coverage: BTreeMap<NetnsId, Coverage>,
-    /// A pod that is not decided on takes the packet path.
-    pub(super) defaults_to_packets: bool,
+    /// That of a pod which is not decided on. `None` while the first lists may yet show a mesh.
+    pub(super) default_path: Option<Path>,
 }
 
 /// `refused` are the interfaces that could not be hooked. One that is about to be counts as hooked,
@@ -40,6 +40,7 @@ pub fn pod_interfaces(
     network: &Network,
     topology: &Topology,
     refused: &BTreeSet<u32>,
+    services_are_listed: bool,
 ) -> PodInterfaces {
     let mut coverage = BTreeMap::new();
     for (index, peer) in network.links.iter().filter_map(|(index, link)| Some((index, link.peer?)))
@@ -56,5 +57,9 @@ pub fn pod_interfaces(
             *known = if is_masqueraded { Coverage::Masqueraded } else { Coverage::Hooked };
         }
     }
-    PodInterfaces { coverage, defaults_to_packets: topology.host_sockets_only == Some(true) }
+    let default_path = match topology.host_sockets_only {
+        Some(true) => Some(Path::Packet),
+        _ => services_are_listed.then_some(Path::Socket),
+    };
+    PodInterfaces { coverage, default_path }
 }

@@ -296,10 +296,9 @@ impl<O: Observer> Tracker<O> {
                 coverage: member.coverage(interfaces),
                 metadata: self.pods.metadata(member),
                 evidence: member.evidence.as_ref().or(heard_of.as_ref()),
-                may_be_starting: interfaces.defaults_to_packets && member.cookie.is_none(),
-                may_hide_rules: interfaces.defaults_to_packets
-                    && is_shut_out
-                    && !id.is_some_and(|id| self.heard.contains(&id)),
+                default_path: interfaces.default_path,
+                may_be_starting: member.cookie.is_none(),
+                may_hide_rules: is_shut_out && !id.is_some_and(|id| self.heard.contains(&id)),
             };
             let decided = decision::decide(facts, member.decision.as_ref());
             let path = |decision: &Option<Decision>| decision.as_ref().map(|it| it.cause.path());

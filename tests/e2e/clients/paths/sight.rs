@@ -97,8 +97,14 @@ fn a_sidecars_nftables_are_neither_missed_nor_forgotten() -> Result<()> {
         let to = service(lab, "web", &[B1])?.frontend(V4);
         let older = lab.pod("older", 20, json!({}))?;
         older.nft(SIDECAR)?;
-        install_istio(lab).and(withhold_pods(lab))?;
-        let mut agent = start_without(lab, &[SYS_ADMIN])?;
+        install_istio(lab)?;
+        // It meets the pods before it may list the Services, which alone tell of the mesh.
+        lab.api.grant("socklb", &json!(objects::agent_rules().as_array().unwrap()[1..6]))?;
+        let command = without(lab.agent_command(NodeA, &[])?, &[SYS_ADMIN]);
+        let mut agent = lab.spawn_agent_as(NodeA, command)?;
+        patiently("the mode", || has(&agent.probe("/healthz")?.body, "no Pods' annotations"))?;
+        await_metric(&agent, "socklb_pods{path=\"undecided\"}", |pods| pods == 3.0)?;
+        withhold_pods(lab).and(agent.await_ready())?;
         let (noisy, meshed) = (lab.pod("noisy", 21, json!({}))?, lab.pod("meshed", 22, json!({}))?);
         [&noisy, &meshed].into_iter().try_for_each(|pod| await_path(pod, to, "socket"))?;
         (0..5).try_for_each(|_| takes(&older, to, "packet"))?;
