@@ -74,7 +74,6 @@ use crate::{
         cgroup::CgroupRoot,
         listener::listen,
         network::{Network, Watcher},
-        topology::Topology,
     },
     pod_paths::Input,
     pollable,
@@ -180,7 +179,7 @@ fn start(shared: &Arc<Shared>, pulse: &Pulse) -> Result<DatapathTask> {
     let cgroup = CgroupRoot::open(settings.cgroup_root.as_deref())?;
     info!(cgroup = %cgroup.path().display(), pins = %settings.pin_dir.display(), "opening the datapath");
     let (watcher, network) = (Watcher::open()?, Network::read()?);
-    let topology = Topology::new(&network, &settings.network, None);
+    let topology = settings.topology(&network, None);
     let datapath = status.tasks.loading(Task::Datapath, || {
         Datapath::open(pins?, cgroup, &network, topology, settings.flows)
     })?;

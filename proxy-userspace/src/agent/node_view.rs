@@ -9,7 +9,6 @@ use super::{
     departures::Departures,
     messages::NodeAddresses,
     settings::{Settings, Source},
-    socket_lb::SocketLb,
 };
 use crate::{
     cluster::peers::Peers,
@@ -95,11 +94,8 @@ impl NodeView {
 
     pub fn topology(&self, settings: &Settings, plan: &Plan) -> Topology {
         let (rules, node) = (&settings.network.nat, self.addresses.as_ref());
-        let mut topology =
-            Topology::new(&self.network, &settings.network, node.map(|it| &*it.primary));
+        let mut topology = settings.topology(&self.network, node.map(|it| &*it.primary));
         topology.host_sockets_only = settings.socket_lb.host_only(plan, &topology);
-        topology.paths_by_pod = settings.socket_lb == SocketLb::Auto;
-        topology.outlier_detection = settings.outlier_detection;
         topology.peers = self.peers.clone();
         topology.pod_ranges = rules.pod_ranges(node.map(|it| &*it.pod_cidrs));
         if let Some(ranges) = &self.service_ranges {

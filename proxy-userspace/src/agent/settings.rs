@@ -1,6 +1,10 @@
 //! What the operator has asked of the agent.
 
-use std::{net::SocketAddr, path::PathBuf, time::Duration};
+use std::{
+    net::{IpAddr, SocketAddr},
+    path::PathBuf,
+    time::Duration,
+};
 
 use ipnet::IpNet;
 use proxy_common::OutlierDetection;
@@ -9,7 +13,11 @@ use super::{socket_lb::SocketLb, termination_log::TerminationLog};
 use crate::{
     cluster::client::ApiAccess,
     datapath::FlowLimit,
-    host::{kube_proxy::ProxyPorts, topology::NetworkSettings},
+    host::{
+        kube_proxy::ProxyPorts,
+        network::Network,
+        topology::{NetworkSettings, Topology},
+    },
     plan::Size,
 };
 
@@ -51,5 +59,14 @@ pub struct Settings {
 impl Settings {
     pub(super) fn proxy_ports(&self) -> ProxyPorts {
         ProxyPorts { health: self.health_address, metrics: self.metrics_address }
+    }
+
+    /// With all that the flags decide, since even the first is written to tables that may be serving.
+    pub(super) fn topology(&self, network: &Network, primary: Option<&[IpAddr]>) -> Topology {
+        Topology {
+            paths_by_pod: self.socket_lb == SocketLb::Auto,
+            outlier_detection: self.outlier_detection,
+            ..Topology::new(network, &self.network, primary)
+        }
     }
 }

@@ -1,6 +1,6 @@
 //! The path that each pod gets.
 
-use std::time::Instant;
+use std::{thread, time::Instant};
 
 use anyhow::{Context as _, Result, ensure};
 use lab::{
@@ -81,6 +81,28 @@ fn a_meshed_and_a_plain_pod_run_side_by_side_and_no_sidecar_is_ever_bypassed() -
         lab.api.delete(&format!("{ISTIOD}/istiod"))?;
         expect(&agent, "all", "no known mesh")?;
         all_hold()
+    })
+}
+
+#[test]
+fn a_pod_keeps_its_path_at_every_moment_of_a_restart() -> Result<()> {
+    in_lab(|lab| {
+        let to = service(lab, "web", &[B1])?.frontend(V4);
+        let agent = lab.start_agent(NodeA, &[])?;
+        let pod = lab.pod("pod", 20, json!({PATH: "packet"}))?;
+        await_path(&pod, to, "packet").and(await_cookie(lab))?;
+        let dial = || has(traffic::path(&traffic::connect_tcp(&pod, to, PATIENCE)?)?, "packet");
+        patiently("the record by namespace", dial)?;
+        drop(agent);
+        thread::scope(|scope| {
+            let restart = |_| lab.start_agent(NodeA, &[]).map(drop);
+            let restarts = scope.spawn(move || (0..5).try_for_each(restart));
+            while !restarts.is_finished() {
+                dial()?;
+                thread::sleep(seconds(1) / 5000);
+            }
+            restarts.join().expect("a restart panicked")
+        })
     })
 }
 
