@@ -64,7 +64,7 @@ impl Cause {
             Self::Routes => "it has routes of its own",
             Self::Rules => "it has netfilter or routing rules of its own",
             Self::Unseen => {
-                "the cluster has a mesh, and neither its annotations nor its nftables can be seen"
+                "the cluster has or had a mesh, and neither its annotations nor its nftables can be seen"
             }
         }
     }
@@ -160,14 +160,14 @@ pub fn decide(facts: Facts<'_>, earlier: Option<&Decision>) -> Option<Decision> 
         told => (told, None),
     };
     let masqueraded = (facts.coverage == Coverage::Masqueraded).then(|| Cause::Masquerade.into());
-    let was_plain = keep(|cause| cause == Cause::Plain);
-    // Plainness is kept through later doubts, so it is never found on a guess.
+    // Both are kept through later doubts, so neither is found on a guess at the default.
+    let was = keep(|cause| matches!(cause, Cause::Plain | Cause::Unseen));
     let plain = match (facts.default_path, facts.metadata) {
-        (None, _) | (_, Metadata::Awaited) => was_plain,
-        (Some(Path::Packet), Metadata::Unavailable) if facts.may_hide_rules => {
-            was_plain.or(Some(Cause::Unseen.into()))
+        (None, _) | (_, Metadata::Awaited) => was,
+        (Some(default), Metadata::Unavailable) if facts.may_hide_rules => {
+            was.or(Some(if default == Path::Packet { Cause::Unseen } else { Cause::Plain }.into()))
         }
-        (Some(Path::Packet), _) if facts.may_be_starting => was_plain,
+        (Some(Path::Packet), _) if facts.may_be_starting => keep(|cause| cause == Cause::Plain),
         _ => Some(Cause::Plain.into()),
     };
     asked.or(masqueraded).or(meshed).or(facts.evidence.cloned()).or(plain)
@@ -226,7 +226,9 @@ mod tests {
         ("a plain pod keeps its sockets", Hooked, "", None, Some(Plain)),
         ("also with no metadata to go by", Hooked, "unavailable", None, Some(Plain)),
         ("unless a sidecar's rules could be hidden", Hooked, "unavailable hidden", None, Some(Unseen)),
-        ("which a Pod rules out", Hooked, "hidden", None, Some(Plain)),
+        ("which a Pod rules out", Hooked, "hidden", Some(Unseen), Some(Plain)),
+        ("a sidecar outlives its control plane", Hooked, "meshless unavailable hidden", Some(Unseen), Some(Unseen)),
+        ("and a restart", Hooked, "unlisted awaited hidden", Some(Unseen), Some(Unseen)),
         ("a lost permission undoes nothing", Hooked, "unavailable", Some(Mesh), Some(Mesh)),
         ("evidence moves it", Hooked, "routes", Some(Plain), Some(Routes)),
         ("and moves it back", Hooked, "", Some(Routes), Some(Plain)),
