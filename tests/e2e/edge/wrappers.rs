@@ -41,7 +41,7 @@ fn only_a_nodes_wrapper_for_an_admitted_client_and_a_local_backend_is_served() -
         let spec = json!({"loadBalancerSourceRanges": ranges});
         let web = lab.api.balanced("web", 1, spec, &[A2, B1])?;
         let agents = start_dsr(lab, &Place::NODES, &[])?;
-        await_pods(&agents[0], 2)?;
+        agents.iter().try_for_each(|agent| await_pods(agent, 2))?;
         for family in Family::BOTH {
             let (to, node) = (web.balancer(family), SocketAddr::new(NodeB.address(family), 7483));
             let is_served = |sender: Place, client: Place, to: SocketAddr, backend: Place| {
