@@ -20,7 +20,7 @@ const RELAY_PORT: u16 = 7000;
 const NFS_PORT: u16 = 2049;
 
 #[test]
-#[ignore = "gVisor does not run on every kernel, so only `cargo xtask vm` runs it"]
+#[ignore = "gVisor runs on the guest's root file system, so only `cargo xtask vm` runs it"]
 fn a_gvisor_pod_is_a_client_and_a_backend() -> Result<()> {
     in_lab(|lab| {
         let pod = lab.pod("sandboxed", 20, json!({}))?;
@@ -44,7 +44,10 @@ fn a_gvisor_pod_is_a_client_and_a_backend() -> Result<()> {
         let network = json!({"type": "network", "path": format!("/proc/{}/ns/net", pod.pid())});
         let config = json!({"ociVersion": "1.0.0", "process": process, "root": {"path": "/", "readonly": true}, "linux": {"namespaces": [network]}});
         std::fs::write(bundle.join("config.json"), config.to_string())?;
-        let mut runsc = pod.command("runsc");
+        // This runsc takes a namespace that has `rmem_default` for the machine's, and on newer kernels all have it.
+        let script = r#"mount -t tmpfs none /proc/sys/net/core; exec runsc "$@""#;
+        let mut runsc = pod.command("unshare");
+        runsc.args(["-m", "sh", "-ec", script, "sh"]);
         // The guest's root is an initramfs, from which nothing can pivot.
         runsc
             .args(["--ignore-cgroups", "--overlay2=none", "--TESTONLY-unsafe-nonroot", "--root"])
