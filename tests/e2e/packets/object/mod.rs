@@ -57,9 +57,9 @@ pub fn on_object(test: impl FnOnce(&mut Object, &Rig) -> Result<()> + Send) -> R
                 object.ebpf.program_mut(name).context(name)?.try_into()?;
             program.load()?;
             let steps = program.info()?.verified_instruction_count().unwrap_or(0);
-            // That of Linux 6.1 merges far fewer paths.
+            // Those of Linux 6.1 and 6.12 merge far fewer paths, and take three times the steps of 7.3.
             let budget =
-                VERIFIER_BUDGET * if crate::fixture::is_before_linux(6, 8) { 4 } else { 1 };
+                VERIFIER_BUDGET * if crate::fixture::is_before_linux(7, 0) { 4 } else { 1 };
             ensure!(steps < budget, "{name} takes the verifier {steps} instructions");
             anyhow::Ok(program.fd()?.as_fd().try_clone_to_owned()?)
         };
