@@ -10,7 +10,7 @@ use proxy_common::{Address, Counter, Direction, Flow, FlowKey, Interface, Leg, O
 use super::{
     conntrack::{
         index,
-        slot::Handle,
+        slot::{self, Handle},
         table::{self, Claim},
     },
     context::PacketContext,
@@ -163,12 +163,7 @@ extern "C" fn socklb_is_unused(skb: *mut __sk_buff, id: u64) -> u64 {
 /// Tracks a flow that is not for a Service, if its replies could be taken for ours.
 #[inline(always)]
 pub fn record_foreign(ctx: &mut PacketContext) -> Option<Handle> {
-    // Before the first Services, a record could take the port of a flow that we are about to take
-    // over from kube-proxy.
-    if !ctx.packet.may_open_flow()
-        || !ctx.packet.is_from_us
-        || maps::generation() == 0
-        || !needs_record(ctx)
+    if !ctx.packet.may_open_flow() || !ctx.packet.is_from_us || !has_served() || !needs_record(ctx)
     {
         return None;
     }
@@ -186,6 +181,13 @@ pub fn record_foreign(ctx: &mut PacketContext) -> Option<Handle> {
     // Another CPU has recorded it, and may give it another port.
     let found = index::find(&ctx.packet.tuple, Direction::Egress, ctx.now);
     found.filter(|(_, leg)| *leg == Leg::Forward).map(|(flow, _)| flow)
+}
+
+/// Before the first Services, a record could take the port of a flow that we are about to take over
+/// from kube-proxy. A cleanup's drain has no Services either, but its flows still hold their ports.
+#[inline(always)]
+fn has_served() -> bool {
+    maps::generation() != 0 || slot::knows_strays()
 }
 
 /// Whether the packet has one of our masquerade ports, or its replies would look like requests to

@@ -17,8 +17,7 @@ use crate::{
 /// With direct server return it may go on living on another node, wherever the address is.
 #[inline(always)]
 pub fn is_stray(skb: Skb, ctx: &mut PacketContext) -> bool {
-    let knows_strays = slot::control().is_some_and(|it| words::load(&it.knows_strays) != 0);
-    if !knows_strays || ctx.interface.has(Interface::POD) {
+    if !slot::knows_strays() || ctx.interface.has(Interface::POD) {
         return false;
     }
     let Some(set) = exact_set(ctx) else { return false };

@@ -13,6 +13,7 @@ use lab::{
 };
 use nix::sys::signal::Signal;
 use serde_json::{Value, json};
+use socket2::Type;
 
 use crate::{fixture::*, node::await_node};
 
@@ -206,5 +207,46 @@ fn udp_flows_to_the_nodes_own_server_are_taken_over_and_a_pods_are_not() -> Resu
             let backend = SocketAddr::new(A2.address(family), traffic::PORT);
             Ok(traffic::ask_udp(&socket?, backend).map(drop)?)
         })
+    })
+}
+
+/// kube-proxy, the CNI and the node's sockets may each be given a port that one of our flows holds.
+#[test]
+fn replies_reach_whoever_is_given_one_of_our_ports_during_the_drain() -> Result<()> {
+    in_lab(|lab| {
+        let web = lab.api.balanced("web", 1, Value::Null, &[B1])?;
+        let agent = lab.start_agent(NodeA, &[])?;
+        let held = Family::BOTH.map(|family| {
+            let to = web.balancer(family);
+            let closed = traffic::ask_tcp(&lab[Outside], to, PATIENCE)?;
+            let socket = traffic::udp_socket(&lab[Outside], to, PATIENCE)?;
+            let open = traffic::ask_udp(&socket, to)?;
+            anyhow::Ok((
+                closed.client,
+                open.client,
+                SocketAddr::new(B1.address(family), traffic::PORT),
+            ))
+        });
+        drop(agent);
+        let mut command = lab.socklb(NodeA)?;
+        command.args(["cleanup", "--drain=8s"]);
+        let mut cleanup = Process::spawn(command, lab.sandbox.log("cleanup"))?;
+        patiently("the drain", || is_unserved(lab, &web))?;
+
+        let dial = |(tcp_source, udp_source, backend)| {
+            let stream = traffic::connect_from(&lab[NodeA], tcp_source, backend, Type::STREAM);
+            let stream = TcpStream::from(stream.context("TCP")?);
+            ensure!(
+                traffic::greeting(&stream)?.client == tcp_source,
+                "a closed flow kept its port"
+            );
+            let socket = traffic::connect_from(&lab[NodeA], udp_source, backend, Type::DGRAM)?;
+            traffic::ask_connected(&socket.into(), backend).context("UDP")?;
+            Ok(stream)
+        };
+        let streams = held.into_iter().map(|it| dial(it?)).collect::<Result<Vec<_>>>()?;
+        ensure!(cleanup.exited()?.is_none(), "the drain ended too soon to show anything");
+        assert_eq!(cleanup.exit_code(seconds(30))?, 0);
+        still_work(&streams)
     })
 }

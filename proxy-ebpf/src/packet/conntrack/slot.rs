@@ -30,6 +30,11 @@ pub fn control() -> Option<&'static FlowControl> {
     flow_control.get(0)
 }
 
+#[inline(always)]
+pub fn knows_strays() -> bool {
+    control().is_some_and(|control| words::load(&control.knows_strays) != 0)
+}
+
 /// The table that takes new flows.
 #[inline(always)]
 pub fn current_table() -> u32 {
