@@ -116,6 +116,8 @@ pub enum Task {
     Import,
     /// Changes nothing, and copies open flows into a [`FlowPage`].
     List,
+    /// Ends the flow of kube-proxy's that was dialled as [`Chore::flow`] was, if there is one.
+    Forget,
 }
 
 /// What a slot was found to hold.

@@ -204,6 +204,11 @@ impl Datapath {
         if let Err(error) = before.and(adopt(self)) {
             warn!("connections that kube-proxy has opened may be reset: {error:#}");
         }
+        if let Ok(keeper) = &keeper
+            && let Err(error) = succession::forget_ended(keeper)
+        {
+            warn!("a client that uses a port again may be refused once: {error:#}");
+        }
         let control = self.holding.instance().and_then(|it| it.live.flow_control.as_ref());
         control.inspect(|control| control.set_knows_strays());
     }

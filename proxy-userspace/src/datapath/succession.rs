@@ -59,3 +59,10 @@ pub fn adopt_connections(
     }
     Ok(())
 }
+
+/// A connection may close after conntrack was read and before its flow was there to see it. That
+/// flow would stay established for a day, and keep the port's next connection from being balanced.
+pub fn forget_ended(keeper: &FlowKeeper) -> Result<()> {
+    let entries = conntrack::translated().context("cannot read conntrack")?;
+    keeper.forget(entries.iter().filter_map(kube_proxy::ended))
+}

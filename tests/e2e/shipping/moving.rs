@@ -1,6 +1,13 @@
 //! The move from kube-proxy and back, by the steps of docs/install.md.
 
-use std::net::{SocketAddr, TcpStream, UdpSocket};
+use std::{
+    collections::VecDeque,
+    net::{SocketAddr, TcpStream, UdpSocket},
+    ops::Range,
+    sync::Mutex,
+    thread,
+    time::Duration,
+};
 
 use anyhow::{Context as _, Result, ensure};
 use lab::{
@@ -248,5 +255,42 @@ fn replies_reach_whoever_is_given_one_of_our_ports_during_the_drain() -> Result<
         ensure!(cleanup.exited()?.is_none(), "the drain ended too soon to show anything");
         assert_eq!(cleanup.exit_code(seconds(30))?, 0);
         still_work(&streams)
+    })
+}
+
+/// Some end between the agent's reading of conntrack and the moment that its hooks see them.
+#[test]
+fn the_ports_of_connections_that_end_during_the_move_can_be_used_again() -> Result<()> {
+    const PORTS: Range<u16> = 10_000..30_000;
+    const OPEN_AT_ONCE: usize = 20;
+    in_lab(|lab| {
+        let web = lab.api.balanced("web", 1, Value::Null, &[B1])?;
+        let mut kube_proxy = start_kube_proxy(lab, newest_kube_proxy_mode(), &web)?;
+        let to = web.balancer(Family::V4);
+        let dial = |port| {
+            let from = SocketAddr::new(Outside.address(Family::V4), port);
+            let socket = traffic::connect_from(&lab[Outside], from, to, Type::STREAM)
+                .with_context(|| format!("from port {port}"))?;
+            // A reset leaves no TIME_WAIT to keep the port.
+            socket.set_linger(Some(Duration::ZERO))?;
+            let stream = TcpStream::from(socket);
+            anyhow::Ok(traffic::greeting(&stream).map(|_| stream)?)
+        };
+        patiently("kube-proxy", || traffic::ask_tcp(&lab[Outside], to, PATIENCE))?;
+        kube_proxy.signal(Signal::SIGTERM)?;
+        patiently("kube-proxy to end", || kube_proxy.exited()?.context("it runs"))?;
+
+        let churn = Mutex::new((PORTS, VecDeque::new()));
+        let round = || {
+            let (unused, open) = &mut *churn.lock().unwrap();
+            open.push_front(dial(unused.next().context("the ports have run out")?)?);
+            open.truncate(OPEN_AT_ONCE);
+            thread::sleep(Duration::from_micros(500));
+            Ok(())
+        };
+        let _agent = under_traffic("the move", round, || lab.start_agent(NodeA, &[]))?;
+        let (unused, _) = churn.into_inner().unwrap();
+        lab[NodeA].sh("kube-proxy --cleanup || true")?;
+        (PORTS.start..unused.start).try_for_each(|port| dial(port).map(drop))
     })
 }

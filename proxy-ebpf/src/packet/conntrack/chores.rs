@@ -33,6 +33,9 @@ fn run(skb: Skb) -> Option<u64> {
     if task == Task::Import as u32 {
         return import(skb, now);
     }
+    if task == Task::Forget as u32 {
+        return forget(skb).then_some(0);
+    }
     let table = SlotId(first).table();
     slot::flows.get(table).filter(|_| index::exists(table))?;
     if task == Task::List as u32 {
@@ -77,6 +80,20 @@ fn import(skb: Skb, now: u32) -> Option<u64> {
     slot.release();
     let made = if entry == Entry::Made as u64 { Tally::Established.one() } else { 0 };
     (entry != Entry::Failed as u64).then_some(made)
+}
+
+/// Returns whether the frame could be read. Not inlined, to keep its flow off the other tasks' stacks.
+#[inline(never)]
+fn forget(skb: Skb) -> bool {
+    let Some(ended) = skb.load::<Flow>(offset_of!(Chore, flow) as u32) else { return false };
+    let key = ended.key(FlowKey::Request);
+    if let Some(flow) = index::owner(&key)
+        && flow.has_key(&key)
+        && flow.get().kind == Flow::NETFILTERS
+    {
+        flow.retire(words::load(&flow.get().state.expires));
+    }
+    true
 }
 
 #[inline(never)]

@@ -121,4 +121,9 @@ impl Chores {
         ensure!(added.is_some(), "the flow table has no room; raise --max-flows");
         Ok(added != Some(Census::default()))
     }
+
+    pub fn forget(&self, flow: Flow) -> Result<()> {
+        let done = self.run(Chore { task: Task::Forget as u32, flow, ..Chore::new_zeroed() })?;
+        done.map(drop).context("cannot end a flow")
+    }
 }

@@ -217,6 +217,11 @@ impl FlowKeeper {
         flows.iter().map(|flow| self.chores.import(*flow).map(usize::from)).sum()
     }
 
+    /// Ends those of kube-proxy's flows that were imported, and leaves any other with their keys.
+    pub(crate) fn forget(&self, mut flows: impl Iterator<Item = Flow>) -> Result<()> {
+        flows.try_for_each(|flow| self.chores.forget(flow))
+    }
+
     /// By now all hooks have our programs.
     fn convert(&mut self) -> Result<()> {
         self.control().set_handover(Handover::OpenFlows);

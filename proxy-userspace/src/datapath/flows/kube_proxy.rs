@@ -46,6 +46,12 @@ pub fn flows(entry: &Entry, ends: Ends, node: &Interface, now: u32) -> Vec<Flow>
     }]
 }
 
+/// The flow that stood for `entry`, if that has closed.
+pub fn ended(entry: &Entry) -> Option<Flow> {
+    let state = Connection::new(entry.phase, 0, 0);
+    entry.phase.is_closed().then(|| Flow::untranslated(&entry.original, Flow::NETFILTERS, state))
+}
+
 fn reserved(leaving: &Tuple, state: Connection) -> Flow {
     let flow = Flow::untranslated(leaving, Flow::FOREIGN, state);
     Flow { masquerade_port: leaving.source_port, masqueraded: 1, ..flow }
