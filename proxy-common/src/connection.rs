@@ -361,7 +361,9 @@ impl Connection {
         }
         let is_exact = (peer.has_acknowledged != 0 && segment.sequence == peer.acknowledged)
             || (sender.has_sent != 0 && segment.sequence == sender.sent);
-        if is_exact || is_refusal || self.phase != Phase::ESTABLISHED {
+        // A flow that was taken over, and idle since, has no number to judge by.
+        let is_unknown = sender.has_sent | peer.has_sent == 0;
+        if is_exact || is_unknown || is_refusal || self.phase != Phase::ESTABLISHED {
             self.phase = Phase::CLOSE;
             return Some(if is_refusal { 0 } else { timeouts[Timeout::Close] });
         }
