@@ -6,6 +6,7 @@ mod hashing;
 mod races;
 mod rewriting;
 mod sctp;
+mod succession;
 
 use std::{
     net::{IpAddr, SocketAddr},
