@@ -89,6 +89,12 @@ fn start_kube_proxy(lab: &Lab, mode: KubeProxyMode, web: &Service) -> Result<Pro
     Ok(proxy)
 }
 
+/// Its rules stay.
+fn stop_kube_proxy(proxy: &mut Process) -> Result<()> {
+    proxy.signal(Signal::SIGTERM)?;
+    patiently("kube-proxy to end", || proxy.exited()?.context("it runs")).map(drop)
+}
+
 fn socklb(lab: &Lab, command: &str) -> Result<String> {
     let (socklb, kubeconfig) = (lab::built(lab::SOCKLB_VARIABLE)?, lab.kubeconfig("socklb"));
     lab[NodeA].sh(&format!(
@@ -136,8 +142,7 @@ fn there_and_back(pods: PodNetwork, mode: KubeProxyMode) -> Result<()> {
             || round().and_then(|()| keep_backends(lab, &flows)),
             || {
                 has(&socklb(lab, "doctor")?, "kube-proxy has 0.0.0.0:10256")?;
-                kube_proxy.signal(Signal::SIGTERM)?;
-                patiently("kube-proxy to end", || kube_proxy.exited()?.context("it runs"))?;
+                stop_kube_proxy(&mut kube_proxy)?;
                 let agent = lab.start_agent(NodeA, &[])?;
                 await_pods(&agent, 2)?;
                 ensure!(lab.socklb(NodeA)?.arg("status").output()?.status.success());
@@ -201,8 +206,7 @@ fn udp_flows_to_the_nodes_own_server_are_taken_over_and_a_pods_are_not() -> Resu
             let socket = traffic::udp_socket(&lab[A1], to, PATIENCE)?;
             anyhow::Ok(traffic::ask_udp(&socket, to).map(|_| socket)?)
         });
-        kube_proxy.signal(Signal::SIGTERM)?;
-        patiently("kube-proxy to end", || kube_proxy.exited()?.context("it runs"))?;
+        stop_kube_proxy(&mut kube_proxy)?;
         let agent = lab.start_agent(NodeA, &[])?;
         await_pods(&agent, 2)?;
 
@@ -277,8 +281,7 @@ fn the_ports_of_connections_that_end_during_the_move_can_be_used_again() -> Resu
             anyhow::Ok(traffic::greeting(&stream).map(|_| stream)?)
         };
         patiently("kube-proxy", || traffic::ask_tcp(&lab[Outside], to, PATIENCE))?;
-        kube_proxy.signal(Signal::SIGTERM)?;
-        patiently("kube-proxy to end", || kube_proxy.exited()?.context("it runs"))?;
+        stop_kube_proxy(&mut kube_proxy)?;
 
         let churn = Mutex::new((PORTS, VecDeque::new()));
         let round = || {

@@ -10,7 +10,7 @@ mod succession;
 
 use std::{
     net::{IpAddr, SocketAddr},
-    os::fd::AsFd as _,
+    os::fd::{AsFd as _, OwnedFd},
     thread,
 };
 
@@ -54,15 +54,12 @@ pub fn on_object(test: impl FnOnce(&mut Object, &Rig) -> Result<()> + Send) -> R
         unshare(CloneFlags::CLONE_NEWNET).context("these tests need root")?;
         let mut object = Object::load()?;
         let mut verify = |name| {
-            let program: &mut SchedClassifier =
-                object.ebpf.program_mut(name).context(name)?.try_into()?;
-            program.load()?;
-            let steps = program.info()?.verified_instruction_count().unwrap_or(0);
+            let (program, steps) = object.load_program(name)?;
             // Those of Linux 6.1 and 6.12 merge far fewer paths, and take three times the steps of 7.3.
             let budget =
                 VERIFIER_BUDGET * if crate::fixture::is_before_linux(7, 0) { 4 } else { 1 };
             ensure!(steps < budget, "{name} takes the verifier {steps} instructions");
-            anyhow::Ok(program.fd()?.as_fd().try_clone_to_owned()?)
+            anyhow::Ok(program)
         };
         let rig = Rig::new(verify("socklb_ingress")?, verify("socklb_egress")?, LOOPBACK);
         test(&mut object, &rig)
@@ -148,6 +145,15 @@ impl Object {
         object.insert("interfaces", LOOPBACK, uplink)?;
         [ipv4, ipv6].into_iter().try_for_each(|own| object.insert("addresses", own, 1_u32))?;
         Ok(object)
+    }
+
+    /// Also returns how many steps the verifier took, or 0 on a kernel that does not say.
+    fn load_program(&mut self, name: &'static str) -> Result<(OwnedFd, u32)> {
+        let program: &mut SchedClassifier =
+            self.ebpf.program_mut(name).context(name)?.try_into()?;
+        program.load()?;
+        let steps = program.info()?.verified_instruction_count().unwrap_or(0);
+        Ok((program.fd()?.as_fd().try_clone_to_owned()?, steps))
     }
 
     /// Makes `at` a frontend, or on one of the node's addresses a NodePort.

@@ -1,9 +1,6 @@
 //! The flows that stand for kube-proxy's connections. `shipping::moving` has the whole move.
 
-use std::os::fd::AsFd as _;
-
-use anyhow::{Context as _, Result, ensure};
-use aya::programs::SchedClassifier;
+use anyhow::{Result, ensure};
 use lab::{Family, Place::A2, bpf};
 use proxy_common::{Chore, Connection, Flow, Phase, Task};
 use zerocopy::{FromZeros as _, IntoBytes as _};
@@ -18,10 +15,7 @@ use crate::packets::{
 /// Loads the program that the agent runs on the flow table. The result has it do a task for the
 /// established connection of kube-proxy's that a packet belongs to.
 fn chores(object: &mut Object) -> Result<impl Fn(Task, &Packet) -> Result<()> + use<>> {
-    let program: &mut SchedClassifier =
-        object.ebpf.program_mut("socklb_chores").context("socklb_chores")?.try_into()?;
-    program.load()?;
-    let program = program.fd()?.as_fd().try_clone_to_owned()?;
+    let (program, _) = object.load_program("socklb_chores")?;
     Ok(move |task: Task, packet: &Packet| {
         let state =
             Connection { is_assured: 1, ..Connection::new(Phase::ESTABLISHED, now()?, 3600) };
