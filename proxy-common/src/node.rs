@@ -46,6 +46,9 @@ impl Interface {
     /// It takes a frame above its MTU, since the kernel fragments the outer packet.
     pub const TUNNEL: u32 = 128;
 
+    /// A client's port below this one stays below it.
+    pub const FIRST_UNPRIVILEGED_PORT: u16 = 1024;
+
     #[inline(always)]
     pub fn has(&self, flag: u32) -> bool {
         self.flags & flag != 0
@@ -56,6 +59,11 @@ impl Interface {
     #[inline(always)]
     pub fn can_forward(&self, index: u32) -> bool {
         self.flags & (Self::ETHERNET | Self::POD) == Self::ETHERNET && self.owner == index
+    }
+
+    #[inline(always)]
+    pub fn is_masquerade_port(&self, port: u16) -> bool {
+        port.wrapping_sub(self.first_port) < self.port_count
     }
 
     /// The masquerade port that stands for a client's. One client's ports then clash neither with

@@ -12,12 +12,7 @@ use crate::select::random_below;
 pub const TRIES: u32 = 64;
 /// After these, a port is taken even if the backend may have it in TIME_WAIT.
 const PATIENT_TRIES: u32 = 48;
-const PRIVILEGED: u16 = 1024;
-
-#[inline(always)]
-pub fn is_in_range(interface: &Interface, port: u16) -> bool {
-    port.wrapping_sub(interface.first_port) < interface.port_count
-}
+const PRIVILEGED: u16 = Interface::FIRST_UNPRIVILEGED_PORT;
 
 /// For a packet that may open a flow. UDP from the lower half is mostly a server's reply, as DNS's.
 #[inline(always)]

@@ -32,7 +32,7 @@ pub fn is_on_our_port(ctx: &PacketContext) -> bool {
         return true;
     }
     let (tuple, is_tcp) = (&ctx.packet.tuple, ctx.packet.is_tcp());
-    (ports::is_in_range(&ctx.interface, tuple.source_port)
+    (ctx.interface.is_masquerade_port(tuple.source_port)
         || ports::is_privileged_clients(tuple.source_port, ctx.packet.is_udp()))
         && ((is_tcp && ctx.interface.has(Interface::POD))
             || tuple.source == ctx.interface.address_like(&tuple.source)

@@ -18,25 +18,35 @@ pub struct Entry {
     /// As the server answers.
     pub reply: Tuple,
     pub phase: Phase,
+    pub has_destination_nat: bool,
     pub is_answered: bool,
     pub is_assured: bool,
     pub seconds_left: u32,
 }
 
-/// The entries of our protocols whose destination netfilter translates.
-pub fn translated() -> io::Result<Vec<Entry>> {
+impl Entry {
+    /// The request as netfilter sends it on.
+    pub fn leaving(&self) -> Tuple {
+        self.reply.reversed()
+    }
+}
+
+/// The entries of our protocols that are wanted. The table may have millions.
+pub fn entries(is_wanted: impl Fn(&Entry) -> bool) -> io::Result<Vec<Entry>> {
     let read = |_: [u8; 4], it: Attributes<'_>| {
-        let status = it.value(3).map(u32::from_be_bytes).filter(|it| it & DESTINATION_NAT != 0)?;
+        let status = u32::from_be_bytes(it.value(3)?);
         // The kernel counts the same states from 1.
         let state = it.nested(4).nested(1).value::<u8>(1).filter(|state| (1..=8).contains(state));
-        Some(Entry {
+        let entry = Entry {
             original: tuple(it.nested(1))?,
             reply: tuple(it.nested(2))?,
             phase: state.map_or(Phase::ESTABLISHED, |state| Phase(state - 1)),
+            has_destination_nat: status & DESTINATION_NAT != 0,
             is_answered: status & SEEN_REPLY != 0,
             is_assured: status & ASSURED != 0,
             seconds_left: u32::from_be_bytes(it.value(7)?),
-        })
+        };
+        Some(entry).filter(&is_wanted)
     };
     Netlink::dump_netfilter(GET_ENTRIES, read)
 }

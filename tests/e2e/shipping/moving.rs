@@ -297,3 +297,55 @@ fn the_ports_of_connections_that_end_during_the_move_can_be_used_again() -> Resu
         (PORTS.start..unused.start).try_for_each(|port| dial(port).map(drop))
     })
 }
+
+/// Netfilter or another node chose their source ports, so none of this node's sockets holds one.
+#[test]
+fn connections_that_are_older_than_the_agent_keep_their_ports() -> Result<()> {
+    const OUR_PORTS: Range<u16> = 1024..30_000;
+    const PODS_PORT: u16 = 5000;
+    const OTHER_NODES_PORT: u16 = 6000;
+    const FREE_PORT: u16 = 7000;
+    in_lab(|lab| {
+        let remote = lab.api.balanced("remote", 1, Value::Null, &[B1])?;
+        let local = lab.api.balanced("local", 2, Value::Null, &[A2])?;
+        let mut kube_proxy = start_kube_proxy(lab, newest_kube_proxy_mode(), &local)?;
+        let [v4, v6] = Family::BOTH.map(|family| A1.address(family));
+        lab[NodeA].nft(&format!(
+            "table inet cni {{\nchain out {{\ntype nat hook postrouting priority srcnat\nip saddr {v4} masquerade\nip6 saddr {v6} masquerade\n}}\n}}"
+        ))?;
+        let dial = |client: Place, port, to| {
+            let from = SocketAddr::new(client.address(Family::of(to)), port);
+            let stream = traffic::connect_from(&lab[client], from, to, Type::STREAM)?.into();
+            anyhow::Ok((traffic::greeting(&stream)?.client.port(), stream))
+        };
+        // Each old connection, with the client and frontend of a new one that could get its tuple.
+        let mut old = Vec::new();
+        for family in Family::BOTH {
+            let pod = |place: Place| SocketAddr::new(place.address(family), traffic::PORT);
+            let nodes_own = patiently("kube-proxy to draw one of our ports", || {
+                let (port, stream) = dial(NodeA, 0, remote.frontend(family))?;
+                ensure!(OUR_PORTS.contains(&port) && ![PODS_PORT, FREE_PORT].contains(&port));
+                Ok((port, stream))
+            })?;
+            old.extend([
+                (nodes_own, Outside, remote.balancer(family)),
+                (dial(A1, PODS_PORT, pod(B1))?, Outside, remote.balancer(family)),
+                (dial(NodeB, OTHER_NODES_PORT, pod(A2))?, NodeB, local.node_port(NodeA, family)),
+            ]);
+        }
+        stop_kube_proxy(&mut kube_proxy)?;
+        let agent = lab.start_agent(NodeA, &[])?;
+        await_pods(&agent, 2)?;
+
+        let asking_for = |port| port - OUR_PORTS.start + OUR_PORTS.len() as u16;
+        let (given, _) = dial(Outside, asking_for(FREE_PORT), remote.balancer(Family::V4))?;
+        assert_eq!(given, FREE_PORT, "the new connections would not try the old ones' ports");
+        let broken = old.iter().filter_map(|((port, stream), client, to)| {
+            let new = dial(*client, asking_for(*port), *to);
+            let error = new.and_then(|_| Ok(traffic::echo(stream)?)).err()?;
+            Some(format!("{stream:?}: {error}"))
+        });
+        assert_eq!(Vec::from_iter(broken), [""; 0]);
+        Ok(())
+    })
+}

@@ -217,6 +217,15 @@ impl FlowKeeper {
         flows.iter().map(|flow| self.chores.import(*flow).map(usize::from)).sum()
     }
 
+    /// Adds records of foreign flows. They give way, so they may fill no more than half the limit.
+    pub(crate) fn reserve(&mut self, records: impl Iterator<Item = Flow>) -> Result<()> {
+        // The first release has records of its own, which ours would hide.
+        if self.control().is_converting() {
+            return Ok(());
+        }
+        self.import(&Vec::from_iter(records.take(self.limit.0 as usize / 2))).map(drop)
+    }
+
     /// Ends those of kube-proxy's flows that were imported, and leaves any other with their keys.
     pub(crate) fn forget(&self, mut flows: impl Iterator<Item = Flow>) -> Result<()> {
         flows.try_for_each(|flow| self.chores.forget(flow))

@@ -1,6 +1,6 @@
 //! Carries on the connections that kube-proxy has left in conntrack. Pure.
 
-use proxy_common::{Connection, Flow, Interface, Phase, Protocol, Tuple};
+use proxy_common::{Connection, Flow, Interface, Phase, Protocol};
 
 use crate::host::conntrack::Entry;
 
@@ -9,6 +9,8 @@ use crate::host::conntrack::Entry;
 pub struct Ends {
     pub service_port: u64,
     pub is_local_pods: bool,
+    /// One of our flows could be given the tuple with which it leaves.
+    pub may_clash: bool,
 }
 
 /// The flows that stand for `entry`.
@@ -17,13 +19,12 @@ pub fn flows(entry: &Entry, ends: Ends, node: &Interface, now: u32) -> Vec<Flow>
     if phase.is_closed() {
         return Vec::new();
     }
-    let mut state = Connection::new(*phase, now, entry.seconds_left);
-    state.is_assured = entry.is_assured.into();
+    let mut state = state(entry, now);
     let is_masqueraded = reply.destination != original.source;
     if original.protocol != Protocol::Udp as u16 {
         // Netfilter cannot be made to let go of it. We only leave it alone, and its masquerade port.
         let passed = Flow::untranslated(original, Flow::NETFILTERS, state);
-        let port = is_masqueraded.then(|| reserved(&reply.reversed(), state));
+        let port = (is_masqueraded || ends.may_clash).then(|| reservation(entry, now));
         return [passed].into_iter().chain(port).collect();
     }
     // Its socket is about to send to the backend directly, and a flow would take the replies.
@@ -52,7 +53,15 @@ pub fn ended(entry: &Entry) -> Option<Flow> {
     entry.phase.is_closed().then(|| Flow::untranslated(&entry.original, Flow::NETFILTERS, state))
 }
 
-fn reserved(leaving: &Tuple, state: Connection) -> Flow {
-    let flow = Flow::untranslated(leaving, Flow::FOREIGN, state);
+/// A foreign flow that changes nothing, and keeps ours off the tuple with which `entry` leaves.
+pub fn reservation(entry: &Entry, now: u32) -> Flow {
+    let leaving = entry.leaving();
+    let flow = Flow::untranslated(&leaving, Flow::FOREIGN, state(entry, now));
     Flow { masquerade_port: leaving.source_port, masqueraded: 1, ..flow }
+}
+
+fn state(entry: &Entry, now: u32) -> Connection {
+    let mut state = Connection::new(entry.phase, now, entry.seconds_left);
+    state.is_assured = entry.is_assured.into();
+    state
 }
