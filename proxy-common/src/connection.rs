@@ -373,7 +373,8 @@ impl Connection {
     /// For a segment with ACK, and neither SYN nor RST.
     #[inline(always)]
     pub fn track_data(&mut self, from: Side, segment: &Segment, now: u32, timeouts: &Timeouts) {
-        let (phase, was_answered) = (self.phase, self.backend.has_sent != 0);
+        // A flow that was taken over is assured before its backend is seen to send.
+        let (phase, was_answered) = (self.phase, self.backend.has_sent | self.is_assured != 0);
         let (sender, peer) = self.sides(from);
         // So a forged handshake would have to guess the backend's sequence number.
         let is_heard = peer.has_sent == 0

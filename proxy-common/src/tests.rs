@@ -133,3 +133,20 @@ fn a_health_ports_text_is_cut_between_characters() {
     let port = HealthPort::new("default/web", &"€".repeat(14), [0; 2]);
     assert_eq!((port.service(), port.uid()), ("default/web", &*"€".repeat(13)));
 }
+
+#[test]
+fn a_connection_that_was_taken_over_lasts_from_one_keepalive_to_the_next() {
+    let timeouts = Timeouts::default();
+    let lifetime_after_a_probe = |is_assured| {
+        let mut state = Connection { is_assured, ..Connection::new(Phase::ESTABLISHED, 0, 60) };
+        for (from, sequence, acknowledged) in [(Side::Client, 99, 500), (Side::Backend, 500, 100)] {
+            let (end, flags) = (sequence, Segment::ACK);
+            let segment = Segment { sequence, end, acknowledged, window: 512, flags, scale: 0 };
+            state.track_tcp(from, &segment, 0, &timeouts);
+        }
+        state.expires
+    };
+    assert_eq!(lifetime_after_a_probe(1), timeouts[Timeout::Established]);
+    // One that was picked up from a plain ACK has yet to show that its client hears the backend.
+    assert_eq!(lifetime_after_a_probe(0), timeouts[Timeout::Unacknowledged]);
+}
