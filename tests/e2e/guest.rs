@@ -1,12 +1,15 @@
 //! Tests that change the whole machine, and so run only in a guest.
 
+use std::{net::SocketAddr, path::PathBuf};
+
 use anyhow::{Context as _, Result, ensure};
-use lab::{Place::*, objects, throughout};
+use lab::{Family::V4, Lab, Place::*, objects, throughout};
 use nix::{
     sys::time::TimeSpec,
     time::{ClockId, clock_gettime, clock_settime},
 };
 use serde_json::json;
+use socket2::{Domain, Type};
 
 use crate::{fixture::*, node::await_node, outsized};
 
@@ -54,21 +57,26 @@ fn processes_that_share_one_cgroup_are_not_taken_for_a_container() -> Result<()>
     })
 }
 
+/// Limits node-a's processes to 96 MiB, and returns their cgroup.
+fn limit_memory(lab: &Lab) -> Result<PathBuf> {
+    ensure!(lab::guest::certificate().is_some(), "this is not a guest");
+    let holder = std::fs::read_to_string(format!("/proc/{}/cgroup", lab[NodeA].pid()))?;
+    let root = lab.sandbox.cgroup.parent().context("no parent")?;
+    let own = root.join(holder.trim().trim_start_matches("0::/"));
+    let above = Vec::from_iter(own.ancestors().skip(1).take_while(|it| it.starts_with(root)));
+    above
+        .iter()
+        .rev()
+        .try_for_each(|it| std::fs::write(it.join("cgroup.subtree_control"), "+memory"))?;
+    std::fs::write(own.join("memory.max"), "96M")?;
+    Ok(own)
+}
+
 #[test]
 #[ignore = "turns on the memory controller for the whole machine, so only `cargo xtask vm` runs it"]
 fn growth_past_the_containers_memory_limit_is_refused_and_the_agent_lives() -> Result<()> {
-    ensure!(lab::guest::certificate().is_some(), "this is not a guest");
     in_lab(|lab| {
-        let holder = std::fs::read_to_string(format!("/proc/{}/cgroup", lab[NodeA].pid()))?;
-        let root = lab.sandbox.cgroup.parent().context("no parent")?;
-        let own = root.join(holder.trim().trim_start_matches("0::/"));
-        let above = Vec::from_iter(own.ancestors().skip(1).take_while(|it| it.starts_with(root)));
-        above
-            .iter()
-            .rev()
-            .try_for_each(|it| std::fs::write(it.join("cgroup.subtree_control"), "+memory"))?;
-        std::fs::write(own.join("memory.max"), "96M")?;
-
+        let own = limit_memory(lab)?;
         let web = service(lab, "web", &[B1])?;
         let mut agent = lab.start_agent(NodeA, &[])?;
         // These million backends would take twice the limit.
@@ -83,5 +91,24 @@ fn growth_past_the_containers_memory_limit_is_refused_and_the_agent_lives() -> R
         agent.ensure_running()?;
         has(&std::fs::read_to_string(own.join("memory.events"))?, "oom_kill 0")?;
         has(&agent.log(), "memory limit lowers the tables' limits")
+    })
+}
+
+#[test]
+#[ignore = "turns on the memory controller for the whole machine, so only `cargo xtask vm` runs it"]
+fn older_connections_ports_are_not_reserved_past_the_containers_memory_limit() -> Result<()> {
+    in_lab(|lab| {
+        limit_memory(lab)?;
+        let web = service(lab, "web", &[B1])?;
+        lab[NodeA].nft("table inet cni {\nchain out {\ntype filter hook output priority 0\nct state new accept\n}\n}")?;
+        lab[NodeA].sysctl(&[("netfilter/nf_conntrack_udp_timeout", "600")])?;
+        let to = |port| SocketAddr::new(Outside.address(V4), port);
+        let socket = lab[NodeA].socket(Domain::IPV4, Type::DGRAM)?;
+        socket.bind(&SocketAddr::new(NodeA.address(V4), 5000).into())?;
+        (10_000..20_000).try_for_each(|port| socket.send_to(b"?", &to(port).into()).map(drop))?;
+
+        let agent = lab.start_agent(NodeA, &["--max-flows=100000"])?;
+        reaches(lab, &web, &[B1])?;
+        has(&agent.log(), "cannot reserve the ports of 10000 connections: that needs")
     })
 }

@@ -202,7 +202,7 @@ impl Datapath {
         let before = adopt(self);
         self.tc_hooks.switch_to(number, Some(INSTALL_BUDGET));
         if let Err(error) = before.and(adopt(self)) {
-            warn!("connections that kube-proxy has opened may be reset: {error:#}");
+            warn!("connections that are older than the agent may be reset: {error:#}");
         }
         if let Ok(keeper) = &keeper
             && let Err(error) = succession::forget_ended(keeper)

@@ -322,14 +322,15 @@ fn connections_that_are_older_than_the_agent_keep_their_ports() -> Result<()> {
         let mut old = Vec::new();
         for family in Family::BOTH {
             let pod = |place: Place| SocketAddr::new(place.address(family), traffic::PORT);
+            let pods = dial(A1, PODS_PORT, pod(B1))?;
             let nodes_own = patiently("kube-proxy to draw one of our ports", || {
                 let (port, stream) = dial(NodeA, 0, remote.frontend(family))?;
-                ensure!(OUR_PORTS.contains(&port) && ![PODS_PORT, FREE_PORT].contains(&port));
+                ensure!(OUR_PORTS.contains(&port) && port != FREE_PORT);
                 Ok((port, stream))
             })?;
             old.extend([
                 (nodes_own, Outside, remote.balancer(family)),
-                (dial(A1, PODS_PORT, pod(B1))?, Outside, remote.balancer(family)),
+                (pods, Outside, remote.balancer(family)),
                 (dial(NodeB, OTHER_NODES_PORT, pod(A2))?, NodeB, local.node_port(NodeA, family)),
             ]);
         }

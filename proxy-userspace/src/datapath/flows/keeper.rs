@@ -8,7 +8,7 @@ use std::{
     time::{Duration, Instant},
 };
 
-use anyhow::{Result, ensure};
+use anyhow::{Context as _, Result, ensure};
 use aya::maps::{MapData, RingBuf};
 use nix::poll::{PollFd, PollFlags, PollTimeout, poll};
 use proxy_common::{Flow, Handover, Task};
@@ -207,23 +207,39 @@ impl FlowKeeper {
         if flows.is_empty() {
             return Ok(0);
         }
-        ensure!(self.finish_move()?.total() == 0, "the flow table has no room; raise --max-flows");
-        let present = self.chores.sweep(Task::Collect, self.control(), self.control().current())?;
-        let total = present.total() + flows.len() as u32;
-        let needed = self.limit.slots_for(total).max(FlowLimit(total).most_slots());
-        if needed > self.slots() {
-            self.move_to(needed, present.total())?;
+        let present = self.count()?;
+        if let Some(slots) = self.growth_for(present + flows.len() as u32) {
+            self.move_to(slots, present)?;
         }
         flows.iter().map(|flow| self.chores.import(*flow).map(usize::from)).sum()
     }
 
-    /// Adds records of foreign flows. They give way, so they may fill no more than half the limit.
+    fn count(&mut self) -> Result<u32> {
+        ensure!(self.finish_move()?.total() == 0, "the flow table has no room; raise --max-flows");
+        Ok(self.chores.sweep(Task::Collect, self.control(), self.control().current())?.total())
+    }
+
+    /// The size that the table must grow to for so many flows, if any.
+    fn growth_for(&self, flows: u32) -> Option<u32> {
+        let needed = self.limit.slots_for(flows).max(FlowLimit(flows).most_slots());
+        (needed > self.slots()).then_some(needed)
+    }
+
+    /// Adds records of foreign flows. They matter less than ours, so they get half the limit at
+    /// most, and no memory that the container lacks.
     pub(crate) fn reserve(&mut self, records: impl Iterator<Item = Flow>) -> Result<()> {
+        let records = Vec::from_iter(records.take(self.limit.0 as usize / 2));
         // The first release has records of its own, which ours would hide.
-        if self.control().is_converting() {
+        if records.is_empty() || self.control().is_converting() {
             return Ok(());
         }
-        self.import(&Vec::from_iter(records.take(self.limit.0 as usize / 2))).map(drop)
+        let total = self.count()? + records.len() as u32;
+        if let Some(slots) = self.growth_for(total) {
+            self.memory.ensure_room(SLOT_BYTES * u64::from(slots)).with_context(|| {
+                format!("cannot reserve the ports of {} connections", records.len())
+            })?;
+        }
+        self.import(&records).map(drop)
     }
 
     /// Ends those of kube-proxy's flows that were imported, and leaves any other with their keys.
