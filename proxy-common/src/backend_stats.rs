@@ -218,6 +218,16 @@ impl BackendStats {
         self.strikes = self.strikes.saturating_add(1);
     }
 
+    /// A SYN is sent again. Another client's answer may have cleared its sender from `waiting`, and
+    /// strikes with nobody waiting count as every client's.
+    #[inline(always)]
+    pub fn strike_again(&mut self, client: Clients, now_ns: u64) {
+        if self.waiting.is_empty() {
+            self.waiting = client;
+        }
+        self.strike(now_ns);
+    }
+
     #[inline(always)]
     pub fn answer(&mut self, client: Clients, now_ns: u64) {
         // A client that waits in vain while another is answered is denied by a policy.

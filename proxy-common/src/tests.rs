@@ -150,3 +150,14 @@ fn a_connection_that_was_taken_over_lasts_from_one_keepalive_to_the_next() {
     // One that was picked up from a plain ACK has yet to show that its client hears the backend.
     assert_eq!(lifetime_after_a_probe(0), timeouts[Timeout::Unacknowledged]);
 }
+
+#[test]
+fn a_denied_clients_repeated_syn_is_its_own_though_a_new_period_has_forgotten_it() {
+    const MINUTE_NS: u64 = 60_000_000_000;
+    let (allowed, denied) = (Clients(1), Clients(2));
+    let mut stats = BackendStats { waiting: denied, ..BackendStats::default() };
+    stats.answer(allowed, MINUTE_NS);
+    assert_eq!(stats.waiting, Clients::NONE);
+    stats.strike_again(denied, MINUTE_NS + 1);
+    assert_eq!((stats.waiting, stats.strikes), (denied, 1));
+}

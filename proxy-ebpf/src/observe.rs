@@ -238,7 +238,7 @@ extern "C" fn socklb_observe(high: u64, low: u64, rest: u64, event: u64, client:
         if event == Event::TimedOut as u64 {
             count(stats, protocol, Attempt::TimedOut);
         }
-        stats.strike(now_ns);
+        stats.strike_again(client, now_ns);
     }
     report(&key, stats, now_ns);
     0
