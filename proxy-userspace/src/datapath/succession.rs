@@ -51,9 +51,9 @@ pub fn adopt_connections(
 /// A connection may close after conntrack was read and before its flow was there to see it. That
 /// flow would stay established for a day, and keep the port's next connection from being balanced.
 pub fn forget_ended(keeper: &FlowKeeper) -> Result<()> {
-    let entries =
-        conntrack::entries(|entry| entry.has_destination_nat).context("cannot read conntrack")?;
-    keeper.forget(entries.iter().filter_map(kube_proxy::ended))
+    let entries = conntrack::entries(|entry| entry.has_destination_nat && entry.phase.is_closed())
+        .context("cannot read conntrack")?;
+    keeper.forget(entries.iter().map(kube_proxy::ended))
 }
 
 /// What is needed to tell whose a conntrack entry is.

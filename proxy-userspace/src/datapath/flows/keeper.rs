@@ -208,6 +208,11 @@ impl FlowKeeper {
             return Ok(0);
         }
         let present = self.count()?;
+        self.add(flows, present)
+    }
+
+    /// `present` is how many flows the table has.
+    fn add(&mut self, flows: &[Flow], present: u32) -> Result<usize> {
         if let Some(slots) = self.growth_for(present + flows.len() as u32) {
             self.move_to(slots, present)?;
         }
@@ -233,13 +238,13 @@ impl FlowKeeper {
         if records.is_empty() || self.control().is_converting() {
             return Ok(());
         }
-        let total = self.count()? + records.len() as u32;
-        if let Some(slots) = self.growth_for(total) {
+        let present = self.count()?;
+        if let Some(slots) = self.growth_for(present + records.len() as u32) {
             self.memory.ensure_room(SLOT_BYTES * u64::from(slots)).with_context(|| {
                 format!("cannot reserve the ports of {} connections", records.len())
             })?;
         }
-        self.import(&records).map(drop)
+        self.add(&records, present).map(drop)
     }
 
     /// Ends those of kube-proxy's flows that were imported, and leaves any other with their keys.

@@ -13,12 +13,9 @@ pub struct Ends {
     pub may_clash: bool,
 }
 
-/// The flows that stand for `entry`.
+/// The flows that stand for `entry`, which is open.
 pub fn flows(entry: &Entry, ends: Ends, node: &Interface, now: u32) -> Vec<Flow> {
-    let Entry { original, reply, phase, .. } = entry;
-    if phase.is_closed() {
-        return Vec::new();
-    }
+    let Entry { original, reply, .. } = entry;
     let mut state = state(entry, now);
     let is_masqueraded = reply.destination != original.source;
     if original.protocol != Protocol::Udp as u16 {
@@ -47,10 +44,9 @@ pub fn flows(entry: &Entry, ends: Ends, node: &Interface, now: u32) -> Vec<Flow>
     }]
 }
 
-/// The flow that stood for `entry`, if that has closed.
-pub fn ended(entry: &Entry) -> Option<Flow> {
-    let state = Connection::new(entry.phase, 0, 0);
-    entry.phase.is_closed().then(|| Flow::untranslated(&entry.original, Flow::NETFILTERS, state))
+/// The flow that stood for `entry`, which has closed.
+pub fn ended(entry: &Entry) -> Flow {
+    Flow::untranslated(&entry.original, Flow::NETFILTERS, Connection::new(entry.phase, 0, 0))
 }
 
 /// A foreign flow that changes nothing, and keeps ours off the tuple with which `entry` leaves.
