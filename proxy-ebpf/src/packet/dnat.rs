@@ -34,8 +34,17 @@ const LAST_ANSWERS: u32 = 2;
 #[inline(never)]
 fn clashes(ctx: &PacketContext) -> bool {
     index::find(&ctx.packet.tuple, Direction::Egress, ctx.now).is_some_and(|(other, leg)| {
-        other.get().kind != Flow::FOREIGN && (leg == Leg::Forward || !ctx.packet.is_udp())
+        other.get().kind != Flow::FOREIGN && (leg == Leg::Forward || ctx.packet.is_opening)
     })
+}
+
+/// Whether a packet that is in the middle of a connection is judged as a first one would be. One that
+/// clashes needs a flow of its own, or the backend's reset would go to the other flow's client.
+#[inline(always)]
+fn is_picked_up(skb: Skb, ctx: &mut PacketContext) -> bool {
+    ctx.is_unwrapped
+        || strays::is_stray(skb, ctx)
+        || (!ctx.interface.has(Interface::POD) && !cannot_open(ctx) && clashes(ctx))
 }
 
 /// Whether a request may follow its flow, which is ended if not. TCP and SCTP do whatever becomes of
@@ -209,7 +218,7 @@ extern "C" fn socklb_is_usable(skb: *mut __sk_buff, id: u64) -> u64 {
 #[inline(always)]
 fn choose(skb: Skb, ctx: &mut PacketContext, generation: u32) -> Option<Outcome> {
     ctx.forwarding = Flow::BY_STACK;
-    if ctx.packet.is_midstream() && !ctx.is_unwrapped && !strays::is_stray(skb, ctx) {
+    if ctx.packet.is_midstream() && !is_picked_up(skb, ctx) {
         return None;
     }
     let tuple = &ctx.packet.tuple;

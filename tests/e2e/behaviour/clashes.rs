@@ -1,4 +1,4 @@
-//! A new connection whose tuple after DNAT is already another's.
+//! A connection whose tuple after DNAT is already another's.
 
 use std::{
     net::{SocketAddr, TcpStream},
@@ -15,11 +15,13 @@ use lab::{
 use serde_json::{Value, json};
 use socket2::Type;
 
-use super::scene::*;
+use super::{scene::*, strays::is_reset};
 
 super::cases![
     a_direct_connection_to_the_node_survives_one_by_a_service,
     another_nodes_masqueraded_connection_survives_that_nodes_own,
+    a_moved_connection_is_reset_though_its_new_node_has_used_its_port,
+    a_direct_connection_to_a_pod_does_not_hang_beside_a_local_one,
     a_udp_server_reaches_itself_from_the_port_that_it_serves,
 ];
 
@@ -58,6 +60,41 @@ fn another_nodes_masqueraded_connection_survives_that_nodes_own(scene: &Scene) -
         let _second = open(scene, NodeB, 61_003, service.node_port(NodeA, family))?;
         traffic::echo(&first).with_context(|| format!("over {family:?}"))
     })
+}
+
+/// node-b masquerades it to the tuple that node-a has given to node-b's own connection.
+fn a_moved_connection_is_reset_though_its_new_node_has_used_its_port(scene: &Scene) -> Result<()> {
+    let service = scene.balanced(Value::Null, &[A1])?;
+    let pair = |family| {
+        let own = open(scene, NodeB, 61_004, service.node_port(NodeA, family))?;
+        anyhow::Ok((own, open(scene, Outside, 61_004, service.balancer(family))?))
+    };
+    let pairs = Family::BOTH.into_iter().map(pair).collect::<Result<Vec<_>>>()?;
+    let route = |it| format!("route add {} via {}", service.balancer(it).ip(), NodeB.address(it));
+    scene.with_ip(Outside, route, || {
+        pairs.iter().try_for_each(|(own, moved)| {
+            is_reset(moved)?;
+            traffic::echo(own).with_context(|| format!("{own:?}"))
+        })
+    })
+}
+
+fn a_direct_connection_to_a_pod_does_not_hang_beside_a_local_one(scene: &Scene) -> Result<()> {
+    let service = scene.balanced(json!({"externalTrafficPolicy": "Local"}), &[A1])?;
+    let is_lost = scene.differs("direct connections from that port are not tracked", true, false);
+    let check = |family| {
+        let pod = SocketAddr::new(A1.address(family), traffic::PORT);
+        let direct = open(scene, Outside, 61_005, pod)?;
+        let second = open(scene, Outside, 61_005, service.balancer(family))?;
+        if is_lost {
+            is_reset(&direct)?;
+        } else {
+            traffic::echo(&direct).with_context(|| format!("{direct:?}"))?;
+        }
+        traffic::echo(&second).with_context(|| format!("{second:?}"))
+    };
+    let route = |it| format!("route add {} via {}", A1.address(it), NodeA.address(it));
+    scene.with_ip(Outside, route, || Family::BOTH.into_iter().try_for_each(check))
 }
 
 /// As SIP and gossip servers do.
