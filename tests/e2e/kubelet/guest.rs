@@ -57,7 +57,8 @@ impl<'a> Guest<'a> {
             std::env::consts::ARCH,
             &[NodeA],
             &made.join("kernel"),
-            "root=/dev/nvme0n1 rw rootwait init=/init",
+            // The disk's driver reports its timeouts as warnings.
+            "root=/dev/nvme0n1 rw rootwait init=/init loglevel=5",
         )?;
         qemu.args(["-device", "nvme,drive=root,serial=root", "-drive"])
             .arg(format!("id=root,if=none,format=raw,cache=unsafe,file={}/disk", here.display()));
