@@ -34,7 +34,8 @@ const LAST_ANSWERS: u32 = 2;
 #[inline(never)]
 fn clashes(ctx: &PacketContext) -> bool {
     index::find(&ctx.packet.tuple, Direction::Egress, ctx.now).is_some_and(|(other, leg)| {
-        other.get().kind != Flow::FOREIGN && (leg == Leg::Forward || ctx.packet.is_opening)
+        !matches!(other.get().kind, Flow::FOREIGN | Flow::NETFILTERS)
+            && (leg == Leg::Forward || ctx.packet.is_opening)
     })
 }
 
@@ -210,7 +211,9 @@ extern "C" fn socklb_is_usable(skb: *mut __sk_buff, id: u64) -> u64 {
     let (Some(flow), Some(ctx)) = (Handle::of_argument(id), context::current()) else { return 0 };
     let (skb, flow) = (Skb::of_argument(skb), flow.get());
     let is_own_reply = flow.inner_port == flow.backend_port && flow.client == flow.backend;
-    let is_taken = is_own_reply || (ctx.packet.is_opening && skb.has_connection(&flow.inner()));
+    // An ACK for a frontend may find its own connection again. One that has clashed has none.
+    let is_new = ctx.packet.is_opening || (ctx.packet.is_tcp() && flow.service_port == 0);
+    let is_taken = is_own_reply || (is_new && skb.has_connection(&flow.inner()));
     (!is_taken).into()
 }
 
