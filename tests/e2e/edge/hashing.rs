@@ -81,3 +81,28 @@ fn every_node_picks_alike_and_only_a_backends_own_clients_move() -> Result<()> {
         await_backends(lab, &web, &[A1, A2, B2])
     })
 }
+
+#[test]
+fn the_ipvs_scheduler_sh_is_source_hash_and_lc_is_random_with_a_warning() -> Result<()> {
+    in_lab(|lab| {
+        const WARNING: &str = "socklb has no such scheduler";
+        let web = lab.api.balanced("web", 1, Value::Null, &Place::PODS)?;
+        let start = |scheduler| {
+            lab.start_agent(NodeA, &["--proxy-mode=ipvs", "--ipvs-scheduler", scheduler])
+        };
+        let _other = lab.start_agent(NodeB, &["--balance=source-hash"])?;
+        let agent = start("sh")?;
+        for family in Family::BOTH {
+            let by_both = [picks(lab, &web, NodeA, family)?, picks(lab, &web, NodeB, family)?];
+            assert_eq!(BTreeSet::from_iter(by_both.concat()).len(), 1);
+        }
+        assert!(!agent.log().contains(WARNING), "{}", agent.log());
+        drop(agent);
+
+        let agent = start("lc")?;
+        assert_has(&agent.log(), &[WARNING]);
+        // A hash would give the same ports the same backends again.
+        assert_ne!(picks(lab, &web, NodeA, Family::V4)?, picks(lab, &web, NodeA, Family::V4)?);
+        Ok(())
+    })
+}
