@@ -16,6 +16,7 @@ mod fixture;
 mod growth;
 mod guest;
 mod health;
+mod holders;
 mod kubelet;
 mod lab_itself;
 mod memory;

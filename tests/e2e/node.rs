@@ -1,6 +1,10 @@
 //! A node that cannot serve says so, and one that can is left alone.
 
-use std::{fs, net::SocketAddr, time::Instant};
+use std::{
+    fs,
+    net::{Shutdown, SocketAddr},
+    time::Instant,
+};
 
 use anyhow::{Context as _, Result, ensure};
 use lab::{
@@ -57,12 +61,21 @@ pub fn fail_to_start(lab: &Lab, flags: &[&str], code: i32) -> Result<String> {
     Ok(agent.log())
 }
 
-pub fn take_port(lab: &Lab, address: &str) -> Result<Socket> {
+pub struct TakenPort(pub Socket);
+
+impl Drop for TakenPort {
+    /// Closing would not free it while another test's child, forked a moment ago, has a copy.
+    fn drop(&mut self) {
+        let _ = self.0.shutdown(Shutdown::Both);
+    }
+}
+
+pub fn take_port(lab: &Lab, address: &str) -> Result<TakenPort> {
     let socket = lab[NodeA].socket(Domain::IPV4, Type::STREAM)?;
     socket.set_reuse_address(true)?;
     socket.bind(&address.parse::<SocketAddr>()?.into())?;
     socket.listen(1)?;
-    Ok(socket)
+    Ok(TakenPort(socket))
 }
 
 /// Creates a pod that much prefers node-a, and says where the real scheduler put it.

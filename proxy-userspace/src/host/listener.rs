@@ -5,8 +5,10 @@ use std::{
     net::{Ipv6Addr, SocketAddr, TcpListener},
 };
 
-use procfs::{net::TcpState, process::FDTarget};
+use procfs::{net::TcpState, process::Process};
 use socket2::{Domain, Socket, Type};
+
+use super::{descriptors, processes};
 
 const BACKLOG: i32 = 1024;
 
@@ -29,8 +31,7 @@ impl CannotListen {
 /// Listens on `address`, which the user set with `flag`.
 pub fn listen(address: SocketAddr, flag: &'static str) -> Result<TcpListener, CannotListen> {
     bind_like_go(address).map_err(|cause| {
-        let holder =
-            (cause.kind() == io::ErrorKind::AddrInUse).then(|| holder(address.port())).flatten();
+        let holder = (cause.kind() == io::ErrorKind::AddrInUse).then(|| holder(address)).flatten();
         CannotListen { address, flag, cause, holder }
     })
 }
@@ -62,17 +63,23 @@ fn bind(address: SocketAddr, only_v6: bool) -> io::Result<TcpListener> {
     Ok(socket.into())
 }
 
-/// The process that listens on `port`, if it is in our PID namespace.
-fn holder(port: u16) -> Option<String> {
+/// The process whose listener is in the way of `address`, if it is in our PID namespace.
+fn holder(address: SocketAddr) -> Option<String> {
     let sockets = [procfs::net::tcp(), procfs::net::tcp6()].into_iter().flatten().flatten();
     let inodes: Vec<_> = sockets
-        .filter(|socket| socket.state == TcpState::Listen && socket.local_address.port() == port)
+        .filter(|socket| socket.state == TcpState::Listen && overlap(socket.local_address, address))
         .map(|socket| socket.inode)
         .collect();
-    let process = procfs::process::all_processes().ok()?.flatten().find(|process| {
-        let mut descriptors = process.fd().into_iter().flatten().flatten();
-        descriptors
-            .any(|fd| matches!(fd.target, FDTarget::Socket(inode) if inodes.contains(&inode)))
-    })?;
-    Some(format!("{} (pid {})", process.stat().ok()?.comm, process.pid))
+    let holds = |process: Process| {
+        descriptors::sockets_of(&process).keys().any(|inode| inodes.contains(inode))
+    };
+    let mut processes = processes::oldest_first().ok()?.into_iter();
+    let pid = processes.find(|&pid| Process::new(pid as i32).is_ok_and(holds))?;
+    Some(format!("{} (pid {pid})", processes::command(pid)?))
+}
+
+fn overlap(one: SocketAddr, other: SocketAddr) -> bool {
+    let [first, second] = [one, other].map(|it| it.ip().to_canonical());
+    one.port() == other.port()
+        && (first == second || first.is_unspecified() || second.is_unspecified())
 }

@@ -31,6 +31,14 @@ pub fn all() -> io::Result<Vec<u32>> {
     Ok(entries.filter_map(|entry| entry.file_name().to_str()?.parse().ok()).collect())
 }
 
+/// So a parent comes before the children that inherit its sockets. Ids wrap, and do not tell that.
+pub fn oldest_first() -> io::Result<Vec<u32>> {
+    let mut all = all()?;
+    let began = |pid: u32| Process::new(pid as i32)?.stat().map(|it| it.starttime);
+    all.sort_by_cached_key(|&pid| began(pid).unwrap_or(u64::MAX));
+    Ok(all)
+}
+
 /// The last id that was given to a process or a thread.
 pub fn newest() -> Option<u32> {
     fs::read_to_string("/proc/loadavg").ok()?.split_whitespace().last()?.parse().ok()

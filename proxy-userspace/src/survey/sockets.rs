@@ -86,7 +86,7 @@ pub fn list(
     let mut wanted = HashMap::<_, _>::from_iter(namespaces.iter().flat_map(candidates));
     let mut refused = 0;
     // A socket may be held from outside its namespace, as an ambient mesh's proxy does.
-    for pid in processes::all()? {
+    for pid in processes::oldest_first()? {
         let Ok(process) = Process::new(pid as i32) else { continue };
         let mut held = Vec::from_iter(descriptors::sockets_of(&process));
         held.retain(|(inode, _)| wanted.contains_key(inode));

@@ -18,7 +18,7 @@ use crate::{
 pub struct Namespace {
     pub netns: Netns,
     pub is_node: bool,
-    /// Any process in it.
+    /// The oldest process in it, which is the least likely to end while it is read.
     pub process: u32,
     pub identity: Identity,
     pub cookie: Option<u64>,
@@ -39,7 +39,7 @@ impl Workloads {
     pub fn scan(cgroups: Option<&Cgroups>, datapath: &Inspection) -> Self {
         let (us, mut found) = (std::process::id(), Self::default());
         let mut owners = BTreeMap::<Netns, (u32, Identity)>::new();
-        for process in processes::all().unwrap_or_default() {
+        for process in processes::oldest_first().unwrap_or_default() {
             let Some((cgroups, netns)) = cgroups.zip(Netns::of(process)) else { continue };
             let Some(leaf) = cgroups.leaf(process) else { continue };
             let identify = || cgroups.identify(process, netns).unwrap_or_default();
