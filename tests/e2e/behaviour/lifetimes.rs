@@ -71,7 +71,8 @@ pub fn own_service<'a>(scene: &Scene<'a>) -> Result<(Service<'a>, std::net::TcpL
     let service = scene.balanced(Value::Null, &[B1])?;
     service.set_slices("main", tcp_and_udp(OWN_PORT), &[B1])?;
     scene.settle()?;
-    Ok((service, traffic::listen(&scene.lab[B1], OWN_PORT)?))
+    // The last case's listener lives on in any child that another test has forked, until it execs.
+    Ok((service, scene.soon(|| Ok(traffic::listen(&scene.lab[B1], OWN_PORT)?))?))
 }
 
 fn connect(scene: &Scene, to: SocketAddr) -> Result<(TcpStream, Packet)> {

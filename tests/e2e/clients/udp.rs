@@ -76,7 +76,12 @@ fn the_next_datagram_after_a_move_reaches_a_live_backend_and_no_other_socket_is_
 
         assert_eq!(records(lab)?, moving.len() + 6);
         drop((moving, staying));
-        assert_eq!((records(lab)?, agent.metric(&outcome("aborted"))?), (0, 0.0));
+        // They live on in any child that another test has forked, until it execs.
+        patiently("no records", || {
+            ensure!(records(lab)? == 0);
+            Ok(())
+        })?;
+        assert_eq!(agent.metric(&outcome("aborted"))?, 0.0);
         assert_eq!(agent.probe("/healthz")?.json()?["modes"]["udpFollowing"]["value"], "reconnect");
         Ok(())
     })

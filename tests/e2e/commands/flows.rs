@@ -63,7 +63,8 @@ fn it_lists_both_paths_with_names_filters_them_and_needs_no_agent() -> Result<()
         listener.bind(&"127.0.0.1:40001".parse::<SocketAddr>()?.into()).and(listener.listen(1))?;
         let _streams = [
             open(&pod, "10.244.1.50:40001", web.frontend(V4))?,
-            open(&lab[NodeA], "[::]:40002", web.frontend(V6))?,
+            // Below the ports that the agent's own connections may have.
+            open(&lab[NodeA], "[::]:20002", web.frontend(V6))?,
             open(&lab[Outside], "0.0.0.0:40003", web.balancer(V4))?,
             // It dials no Service.
             open(&pod, "0.0.0.0:40009", (B1.address(V4), traffic::PORT).into())?,
@@ -90,9 +91,9 @@ fn it_lists_both_paths_with_names_filters_them_and_needs_no_agent() -> Result<()
         for (filter, ports) in [
             ("lab/db", &[40004, 40005, 40006][..]),
             ("lab/caller", &[40001, 40004, 40005, 40006]),
-            ("lab/b1", &[40001, 40002, 40003]),
+            ("lab/b1", &[20002, 40001, 40003]),
             ("172.30.0.100", &[40003]),
-            ("[fd00:96::10]:80", &[40002]),
+            ("[fd00:96::10]:80", &[20002]),
             (":40004", &[40004]),
         ] {
             assert_eq!(client_ports(lab, filter)?, ports, "{filter}");
@@ -107,7 +108,7 @@ fn it_lists_both_paths_with_names_filters_them_and_needs_no_agent() -> Result<()
         );
 
         agent.kill();
-        assert_eq!(client_ports(lab, "lab/web")?, [40001, 40002, 40003]);
+        assert_eq!(client_ports(lab, "lab/web")?, [20002, 40001, 40003]);
         has(&flows(lab, "")?, "names are unknown: no agent runs")
     })
 }
