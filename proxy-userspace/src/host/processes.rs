@@ -31,12 +31,17 @@ pub fn all() -> io::Result<Vec<u32>> {
     Ok(entries.filter_map(|entry| entry.file_name().to_str()?.parse().ok()).collect())
 }
 
-/// So a parent comes before the children that inherit its sockets. Ids wrap, and do not tell that.
 pub fn oldest_first() -> io::Result<Vec<u32>> {
     let mut all = all()?;
-    let began = |pid: u32| Process::new(pid as i32)?.stat().map(|it| it.starttime);
-    all.sort_by_cached_key(|&pid| began(pid).unwrap_or(u64::MAX));
+    sort_oldest_first(&mut all);
     Ok(all)
+}
+
+/// So a parent comes before the children that inherit its sockets, and a pod's sandbox before its
+/// visitors. Ids wrap, and do not tell that.
+pub fn sort_oldest_first(pids: &mut [u32]) {
+    let began = |pid: u32| Process::new(pid as i32)?.stat().map(|it| it.starttime);
+    pids.sort_by_cached_key(|&pid| (began(pid).unwrap_or(u64::MAX), pid));
 }
 
 /// The last id that was given to a process or a thread.
@@ -48,7 +53,7 @@ pub fn newest() -> Option<u32> {
 /// Fails if the agent sees only its own container's.
 pub fn others() -> Result<Vec<u32>> {
     let cgroup = |pid: u32| fs::read(format!("/proc/{pid}/cgroup")).ok();
-    let (ours, all) = (cgroup(process::id()), all()?);
+    let (ours, all) = (cgroup(process::id()), oldest_first()?);
     let newest = all.into_iter().rev().filter(|&pid| pid != process::id());
     let is_elsewhere = |pid: &u32| cgroup(*pid).is_some_and(|it| Some(it) != ours);
     let elsewhere = Vec::from_iter(newest.clone().filter(is_elsewhere).take(SAMPLE));

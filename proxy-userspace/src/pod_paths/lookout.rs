@@ -67,7 +67,7 @@ impl Lookout {
         self.looked_at_all.is_none_or(|looked| looked.elapsed() > THOROUGH)
     }
 
-    /// The processes that began lately, or with `all` every one, in ascending order.
+    /// The processes that began lately, or with `all` every one, oldest first.
     pub fn look(&mut self, all: bool) -> io::Result<Vec<u32>> {
         let (now, [.., (longest, _)]) = (Instant::now(), PACES);
         (self.looked, self.is_hurried) = (Some(now), false);
@@ -86,7 +86,12 @@ impl Lookout {
             since.take_if(|since| now - *since > YOUTH);
             found.push(pid);
         }
-        found.sort_unstable();
+        if all {
+            processes::sort_oldest_first(&mut found);
+        } else {
+            // These looks are frequent, and ids seldom wrap among the young.
+            found.sort_unstable();
+        }
         Ok(found)
     }
 }
