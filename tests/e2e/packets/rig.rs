@@ -43,15 +43,18 @@ pub fn client(family: Family, number: u32) -> SocketAddr {
 
 /// Keeps all real packets from node-a's hooks.
 fn set_silent(lab: &Lab, is_silent: bool) -> Result<()> {
-    let (rules, port) = if is_silent {
-        (
-            "table inet silence {\nchain out {\ntype filter hook output priority 0; policy drop\n}\n}",
-            "nomaster".into(),
-        )
-    } else {
-        ("delete table inet silence", format!("master {BRIDGE}"))
-    };
-    [NodeA, A1, A2].into_iter().try_for_each(|host| lab[host].nft(rules))?;
+    let rules = ["inet", "arp"].map(|family| {
+        if is_silent {
+            let chain = "chain out {\ntype filter hook output priority 0; policy drop\n}";
+            format!("table {family} silence {{\n{chain}\n}}\n")
+        } else {
+            format!("delete table {family} silence\n")
+        }
+    });
+    [NodeA, A1, A2].into_iter().try_for_each(|host| lab[host].nft(&rules.concat()))?;
+    // The switch's port would go on soliciting routers by itself.
+    lab[Control].sysctl(&[(&format!("ipv6/conf/{NodeA}/disable_ipv6"), "1")])?;
+    let port = if is_silent { "nomaster".into() } else { format!("master {BRIDGE}") };
     lab[Control].ip(&format!("link set {NodeA} {port}"))
 }
 
