@@ -6,6 +6,7 @@ use anyhow::{Result, ensure};
 use lab::{
     Agent,
     Family::V4,
+    Lab,
     Place::*,
     patiently,
     traffic::{self, PATIENCE},
@@ -29,21 +30,36 @@ fn expect_logged(agent: &Agent, line: &str, since: Instant) -> Result<()> {
     Ok(())
 }
 
+/// In a table that is over half full, a handshake may be evicted, which frees its port.
+fn await_room(lab: &Lab, flows: u32) -> Result<()> {
+    patiently("the flow table to grow", || {
+        let control = FlowTable::control(lab)?;
+        let slots = control.tables[control.current as usize].slots;
+        ensure!(slots >= 2 * flows, "it has {slots} slots");
+        Ok(())
+    })
+}
+
 #[test]
 fn one_remote_backend_takes_20_000_flows_and_then_the_lack_of_ports_is_reported() -> Result<()> {
     in_lab(|lab| {
         let to = service(lab, "web", &[B1])?.frontend(V4);
-        let agent = lab.start_agent(NodeA, &[])?;
+        let agent = lab.start_agent(NodeA, &["--max-flows=60000"])?;
         let (mut ports, began) = (HashSet::new(), Instant::now());
         Rig::with(lab, |rig| {
             for number in 0..30_000 {
+                if number % 1000 == 0 {
+                    await_room(lab, number + 1000)?;
+                }
                 match rig
                     .cross(Egress, &rig.cross(Ingress, &Packet::tcp(client(V4, number), to, SYN))?)
                 {
                     Ok(outer) => assert!(
                         outer.from.ip() == NodeA.address(V4)
                             && outer.from.port() < 30_000
-                            && ports.insert(outer.from.port())
+                            && ports.insert(outer.from.port()),
+                        "flow {number} left from {}",
+                        outer.from
                     ),
                     Err(error) => ensure!(number >= 20_000, "flow {number}: {error}"),
                 }
